@@ -1,0 +1,287 @@
+"""The commands. Those that start something return a Request for the supervisor."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+import dask_agent
+from dask_agent.cli import flags, takeover
+from dask_agent.cli.spec import merge_spec_options, split_spec
+from dask_agent.exits import BadInput
+from dask_agent.plan.model import Request
+
+_LENIENT = {"ignore_unknown_options": True}
+_VERSION = click.version_option(dask_agent.__version__, prog_name="dask-agent")
+
+
+class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        args = flags.modernise(args)
+        if self.name in ("run", "guard") and "--" in args:
+            ctx.meta["command"], args = args[args.index("--") + 1 :], args[: args.index("--")]
+        return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, group in groupby(self.get_params(ctx), lambda one: getattr(one, "group", "")):
+            if rows := [row for one in group if (row := one.get_help_record(ctx))]:
+                with formatter.section(title or "Other"):
+                    formatter.write_dl(rows)
+
+
+@click.group()
+@_VERSION
+def cli() -> None:
+    """Start Dask workers in containers and batch jobs.
+
+    Besides these commands, it takes over any Dask worker or scheduler command line, as in
+    'dask-agent dask worker tcp://host:8786', and runs any other program untouched.
+    """
+
+
+def invoke(args: list[str]) -> Any:
+    try:
+        return cli.main(args or ["--help"], "dask-agent", standalone_mode=False)
+    except click.UsageError as error:
+        where = error.ctx.command_path if error.ctx else "dask-agent"
+        raise BadInput(f"{error.format_message()} See '{where} --help'.") from None
+    except click.Abort:
+        raise KeyboardInterrupt from None
+
+
+def _command(
+    params: list[flags.Flag], usage: str, group: click.Group = cli
+) -> Callable[[Callable[..., Any]], click.Command]:
+    """A command that takes these flags, and any other words as `words`."""
+    words = click.Argument(["words"], nargs=-1, type=click.UNPROCESSED, metavar=usage)
+    return group.command(cls=Command, params=[words, *params], context_settings=_LENIENT)
+
+
+def _given(ctx: click.Context) -> dict[str, Any]:
+    given = {
+        name: value
+        for name, value in ctx.params.items()
+        if name != "words" and ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    }
+    merge_spec_options(given, {str(flag.name) for flag in flags.WORKER} | {"scheduler"})
+    if given.pop("multiprocessing_method", None) == "spawn":
+        given["prefork"] = False
+    if isinstance(libraries := given.get("rmm_allocator_external_lib_list"), str):
+        given["rmm_allocator_external_lib_list"] = libraries.replace(",", " ").split()
+    return given
+
+
+def _worker_request(ctx: click.Context, role: str = "worker") -> Request:
+    given, words = _given(ctx), list(ctx.params["words"])
+    if role != "run" and words and not words[0].startswith("-"):
+        given["scheduler"] = words.pop(0)
+    if words and not given.get("preload"):
+        unknown = next((word.partition("=")[0] for word in words if word.startswith("-")), None)
+        if unknown:
+            from difflib import get_close_matches
+
+            known = [name for one in ctx.command.params for name in one.opts + one.secondary_opts]
+            raise click.NoSuchOption(
+                unknown, possibilities=get_close_matches(unknown, known, 1), ctx=ctx
+            )
+        raise click.UsageError(f"Unexpected argument {words[0]!r}.", ctx)
+    return Request(role, given, dict(os.environ), words)
+
+
+def _command_to_run(ctx: click.Context) -> list[str]:
+    command: list[str] = ctx.meta.get("command", [])
+    if not command:
+        raise click.UsageError("The command must follow '--', as in '-- python analysis.py'.", ctx)
+    if not shutil.which(command[0]):
+        raise BadInput(f"the command {command[0]!r} is not found, or not executable; check PATH")
+    return command
+
+
+@_command(flags.WORKER, "[SCHEDULER] [PRELOAD_ARGS]...")
+@_VERSION
+@click.pass_context
+def worker(ctx: click.Context, /, **_: Any) -> Request:
+    """Start and supervise this task's workers.
+
+    SCHEDULER is an address such as tcp://host:8786. It defaults to DASK_SCHEDULER_ADDRESS.
+    """
+    return _worker_request(ctx)
+
+
+@cli.command(context_settings=_LENIENT)
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[SCHEDULER] [FLAGS]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def plan(words: tuple[str, ...], as_json: bool) -> None:
+    """Print what 'worker' would start, and why.
+
+    Takes the flags of 'worker', or a whole command line such as 'dask cuda worker ...'.
+    It starts nothing and needs no scheduler.
+    """
+    from dask_agent.cli.inspect import print_plan
+
+    print_plan(invoke(takeover.take_over(list(words)) or ["worker", *words]), as_json)
+
+
+@_command(
+    [*flags.RUN, *flags.without(flags.WORKER, *(str(flag.name) for flag in flags.SCHEDULER))],
+    "-- COMMAND...",
+)
+@click.pass_context
+def run(ctx: click.Context, /, **_: Any) -> Request:
+    """Be a cluster for the life of COMMAND.
+
+    A plain Client() in COMMAND connects to it. Under srun, blaunch or mpirun it spans the
+    allocation, and COMMAND runs once. The exit status is COMMAND's.
+    """
+    command = _command_to_run(ctx)
+    return replace(_worker_request(ctx, "run"), command=command)
+
+
+@_command(
+    flags.only(
+        flags.WORKER,
+        *(
+            "tls_ca_file",
+            "tls_cert",
+            "tls_key",
+            "pid_file",
+            "local_directory",
+            "stall_timeout",
+            "grace",
+        ),
+        *(str(flag.name) for flag in (*flags.CONFIG, *flags.GPUS)),
+    ),
+    "[DASK_SCHEDULER_FLAGS]...",
+)
+@_VERSION
+@click.pass_context
+def scheduler(ctx: click.Context, /, words: tuple[str, ...], **_: Any) -> Request:
+    """Start and supervise a scheduler.
+
+    Takes every flag of 'dask scheduler' too.
+    """
+    return Request("scheduler", _given(ctx), dict(os.environ), list(words))
+
+
+_GUARDS = ("scheduler_file", "death_timeout", "stall_timeout", "grace")
+
+
+@_command(
+    flags.only(flags.WORKER, *_GUARDS, *(str(flag.name) for flag in flags.CONFIG)),
+    "[SCHEDULER] -- COMMAND...",
+)
+@click.pass_context
+def guard(ctx: click.Context, /, **_: Any) -> Request:
+    """Put the watchdog around a worker command.
+
+    COMMAND runs as it is, and its environment needs no dask-agent.
+    """
+    variables, command = takeover.split_env(ctx.meta.get("command", []))
+    os.environ.update(variables)
+    ctx.meta["command"] = command
+    request = replace(_worker_request(ctx, "guard"), command=_command_to_run(ctx))
+    kind, rest = takeover.recognise(command)
+    if kind == "spec":
+        return replace(
+            request,
+            flags=dict(zip(["scheduler"], split_spec(rest)[0], strict=False)) | request.flags,
+        )
+    if kind not in ("worker", "cuda"):
+        return request
+    theirs = worker.make_context("worker", list(rest), resilient_parsing=True)
+    found = {name: value for name, value in _given(theirs).items() if name in _GUARDS}
+    # An unknown flag's value is a word too, but not one with a port.
+    addresses = (word for word in theirs.params["words"] if re.search(r":\d+/?$", word))
+    if address := next(addresses, None):
+        found["scheduler"] = address
+    if request.flags.keys() & {"scheduler", "scheduler_file"}:
+        found.pop("scheduler_file", None)
+    return replace(
+        request,
+        flags=found | request.flags,
+        command=_without_death_timeout(command),
+        command_is_dask=True,
+    )
+
+
+def _without_death_timeout(command: list[str]) -> list[str]:
+    """Some CLIs die on this flag, and none enforces it as we do."""
+    return [
+        word
+        for previous, word in zip(["", *command], command, strict=False)
+        if "--death-timeout" not in (previous, word.partition("=")[0])
+    ]
+
+
+@_command(
+    flags.only(
+        flags.WORKER,
+        *(str(flag.name) for flag in (*flags.SCHEDULER, *flags.CONFIG, *flags.GPUS)),
+        "host",
+        "interface",
+        "worker_port",
+    ),
+    "[SCHEDULER]",
+)
+@click.pass_context
+def doctor(ctx: click.Context, /, **_: Any) -> int:
+    """Find out why a worker cannot join."""
+    from dask_agent.cli.inspect import examine
+
+    return examine(_worker_request(ctx))
+
+
+@cli.command()
+@click.option("--live", is_flag=True, help="Ask only whether the agent is still doing its job.")
+@click.option("--pid", metavar="PID", help="Ask this agent. Default: every one of yours here.")
+def health(**_: Any) -> None:
+    """Exit 0 while the workers are joined, else 1."""
+    # Only its help is here: `main` answers it without importing click.
+
+
+@cli.group()
+def config() -> None:
+    """Pack config to send, or show it as received."""
+
+
+@_command(flags.without(flags.CONFIG, "env"), "", config)
+@click.option(
+    "--include",
+    metavar="KEY",
+    multiple=True,
+    help="Send this key although it is secret or local to this host. May repeat.",
+)
+@click.option(
+    "--file", metavar="FILE", help="Write the config to this private file, and pass only its path."
+)
+@click.option(
+    "--limit",
+    metavar="N",
+    type=click.IntRange(1),
+    help="The most characters allowed. Default: what Linux allows.",
+)
+@click.pass_context
+def pack(
+    ctx: click.Context, /, include: tuple[str, ...], file: str | None, limit: int | None, **_: Any
+) -> None:
+    """Print NAME=VALUE, which carries this config."""
+    from dask_agent.cli.inspect import print_packed
+
+    print_packed(_worker_request(ctx, "run").flags, include, file, limit)
+
+
+@_command(flags.without(flags.CONFIG, "env"), "", config)
+@click.option("--all", "everything", is_flag=True, help="Show Dask's defaults too.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.pass_context
+def show(ctx: click.Context, /, everything: bool, as_json: bool, **_: Any) -> None:
+    """Print the config that a worker would get, with each key's source."""
+    from dask_agent.cli.inspect import print_config
+
+    print_config(_worker_request(ctx, "run").flags, everything, as_json)

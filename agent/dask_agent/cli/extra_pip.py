@@ -1,0 +1,92 @@
+"""Installing `EXTRA_PIP_PACKAGES`, under a deadline and without showing credentials."""
+
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from glob import glob
+
+from dask_agent.config.settings import checked, duration
+from dask_agent.exits import OK, Failure, say, write_stderr
+from dask_agent.processes import STOP_SIGNALS
+from dask_agent.redact import redact
+
+
+def install(words: list[str]) -> None:
+    timeout = checked("EXTRA_PIP_TIMEOUT", duration, os.environ.get("EXTRA_PIP_TIMEOUT", "10m"))
+    python = shutil.which("python") or shutil.which("python3") or sys.executable  # the workers' own
+    ask = "import os, sysconfig as s; p = s.get_path('purelib'); print(os.access(p, os.W_OK))"
+    prefix = None
+    if subprocess.check_output([python, "-c", ask], text=True).strip() != "True":
+        prefix = tempfile.mkdtemp(prefix="dask-agent-pip-")
+    say(f"installing EXTRA_PIP_PACKAGES: {' '.join(words)}")
+    public, private = _split_off_secrets(words)
+    with tempfile.NamedTemporaryFile("w") as requirements, tempfile.TemporaryFile("w+") as log:
+        requirements.write("\n".join(private))
+        requirements.flush()
+        command = [python, "-m", "pip", "install", "--no-input", "--no-cache-dir", *public]
+        command += ["-r", requirements.name, *(["--prefix", prefix] if prefix else [])]
+        pip = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        ended_by = _wait(pip.poll, timeout)
+        if pip.poll() is None:
+            os.killpg(pip.pid, signal.SIGKILL)
+        status = pip.wait()
+        log.seek(0)
+        write_stderr(redact(log.read()))
+    if ended_by in STOP_SIGNALS:
+        say("stopped while installing EXTRA_PIP_PACKAGES")
+        sys.exit(OK)
+    if status:
+        why = (
+            f"took over {timeout:g} s; raise EXTRA_PIP_TIMEOUT"
+            if status < 0
+            else "failed; see above"
+        )
+        raise Failure(f"installing EXTRA_PIP_PACKAGES {why}")
+    if prefix:
+        _use(prefix)
+
+
+def _split_off_secrets(words: list[str]) -> tuple[list[str], list[str]]:
+    """pip's arguments, and the lines of a requirements file for what must stay out of argv."""
+    public: list[str] = []
+    private = []
+    for word in words:
+        if redact(word) == word:
+            public.append(word)
+        elif public and public[-1] in (
+            "-i",
+            "--index-url",
+            "--extra-index-url",
+            "-f",
+            "--find-links",
+            "-e",
+        ):
+            private.append(f"{public.pop()} {word}")
+        else:
+            private.append(word)
+    return public, private
+
+
+def _wait(poll: Callable[[], int | None], timeout: float) -> int | None:
+    """Until pip ends, the time is up, or a signal (which is returned) says stop."""
+    deadline = time.monotonic() + (timeout or math.inf)
+    while poll() is None and time.monotonic() < deadline:
+        if caught := signal.sigtimedwait(STOP_SIGNALS, 0.05):
+            return caught.si_signo
+    return None
+
+
+def _use(prefix: str) -> None:
+    folders = glob(f"{prefix}/**/*-packages", recursive=True)
+    sys.path[1:1] = folders
+    for name, added in (
+        ("PYTHONPATH", folders),
+        ("PATH", glob(f"{prefix}/**/bin", recursive=True)[:1]),
+    ):
+        os.environ[name] = os.pathsep.join(filter(None, [*added, os.environ.get(name)]))

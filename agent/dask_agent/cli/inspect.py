@@ -1,0 +1,88 @@
+"""The commands that only look: `plan`, `doctor` and `config`. They import Dask in this process."""
+
+import gc
+import json
+import os
+import shlex
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from dask_agent.config.blobs import mend_dasks
+from dask_agent.config.files import import_dask
+from dask_agent.config.settings import read_settings
+from dask_agent.exits import say
+from dask_agent.plan.model import Plan, Request
+from dask_agent.redact import shown
+
+gc.disable()
+import_dask()
+
+from dask_agent.config import layers, sending  # noqa: E402
+from dask_agent.plan import report  # noqa: E402
+
+
+def _plan(request: Request) -> Plan:
+    from dask_agent.detect.host import Host
+    from dask_agent.plan.build import build_plan
+
+    mend_dasks(request.environ)
+    return build_plan(request, Host.observe(request.environ))
+
+
+def print_plan(request: Request, as_json: bool) -> None:
+    plan = _plan(request)
+    print(json.dumps(report.as_json(plan), indent=2) if as_json else report.as_text(plan))
+
+
+def examine(request: Request) -> int:
+    from dask_agent.runtime.fresh import install_config
+
+    plan = _plan(request)
+    plan.target.require()
+    install_config(plan.config)
+    from dask_agent.runtime.doctor import examine
+
+    return examine(plan)
+
+
+def _received(flags: Mapping[str, Any]) -> layers.Config:
+    config = layers.receive(os.environ, flags)
+    read_settings({}, config.get("agent"))
+    return config
+
+
+def print_packed(
+    flags: Mapping[str, Any], include: Collection[str], file: str | None, limit: int | None
+) -> None:
+    config = _received(flags)
+    parcel = sending.choose(config.values, include)
+    parcel.left_out |= dict.fromkeys(config.dropped, "only for clients")
+    for name, value in parcel.environment(file, limit).items():
+        print(f"{name}={shlex.quote(value)}")
+    if parcel.left_out:
+        say(parcel.omissions())
+
+
+def print_config(flags: Mapping[str, Any], everything: bool, as_json: bool) -> None:
+    config = _received(flags)
+    rows = [
+        [name, shown(name, value), source]
+        for key, value in layers.leaves(config.values)
+        if (source := config.source(name := ".".join(map(str, key)))) != layers.DEFAULT
+        or everything
+    ]
+    if as_json:
+        print(
+            json.dumps(
+                {name: {"value": v, "source": s} for name, v, s in rows}, indent=2, default=str
+            )
+        )
+        return
+    rows += [
+        [name, "(dropped: it is for clients)", source] for name, source in config.dropped.items()
+    ]
+    print(
+        report.table([["KEY", "VALUE", "SOURCE"], *rows])
+        if rows
+        else "all keys have Dask's defaults"
+    )

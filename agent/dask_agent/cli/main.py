@@ -1,0 +1,64 @@
+"""The entry point. It imports as little as it can before the template is on its way."""
+
+import os
+import signal
+import sys
+
+from dask_agent.processes import SIGNALS
+
+_SUPERVISED = ("worker", "run", "scheduler", "guard")
+_TERMINATION_LOG = "/dev/termination-log"  # Kubernetes shows it as the reason
+
+
+def main() -> None:
+    # Held until someone is ready for them; PID 1 would otherwise lose an early TERM.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*SIGNALS, signal.SIGCHLD})
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    from dask_agent.exits import Failure, one_line, say
+
+    try:
+        status, cause = _dispatch(sys.argv[1:])
+    except Failure as failure:
+        status, cause = failure.status, str(failure)
+    except KeyboardInterrupt:
+        status, cause = 128 + signal.SIGINT, "interrupted"
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    if cause:
+        say(cause)
+        if os.access(_TERMINATION_LOG, os.W_OK) and sys.argv[1:2] != ["health"]:
+            with open(_TERMINATION_LOG, "w", encoding="utf-8") as log:
+                log.write(one_line(cause))
+    sys.exit(status)
+
+
+def _dispatch(args: list[str]) -> tuple[int, str]:
+    if args[:1] == ["health"] and "--help" not in args:
+        from dask_agent.cli.health import health
+
+        return health(args[1:])
+    from dask_agent.cli import takeover
+
+    if args[:1] == ["entrypoint"]:
+        from dask_agent.cli.entrypoint import enter
+
+        args = enter(args[1:])
+    args = takeover.translate(args)
+    if args and args[0] in _SUPERVISED and not takeover.asks_for_help(args):
+        from dask_agent.supervise.launch import launch_template
+
+        template, sock = launch_template()
+        try:
+            from dask_agent.cli.commands import invoke
+            from dask_agent.supervise.loop import supervise
+
+            request = invoke(args)
+        except BaseException:
+            os.kill(template, signal.SIGKILL)
+            os.waitpid(template, 0)
+            raise
+        return supervise(request, template, sock)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    from dask_agent.cli.commands import invoke
+
+    return invoke(args) or 0, ""

@@ -1,0 +1,1 @@
+"""What users import on the client side."""

@@ -1,0 +1,1 @@
+"""Config as received and as sent."""

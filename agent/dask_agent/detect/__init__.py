@@ -1,0 +1,1 @@
+"""What this task was given: CPUs, memory, GPUs and its place in a job."""

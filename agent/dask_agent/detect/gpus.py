@@ -1,0 +1,121 @@
+"""The GPUs that CUDA would let this task use."""
+
+import ctypes
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dask_agent.exits import GpuUnusable
+
+MASK = "CUDA_VISIBLE_DEVICES"
+NVML_LIBRARY = "libnvidia-ml.so.1"
+NVML_SCRIPT = Path(__file__).with_name("nvml.py")
+
+Card = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A whole card or a MIG slice."""
+
+    uuid: str
+    name: str
+    memory: int | None
+    capability: float | None
+    cpus: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Found:
+    gpus: tuple[Gpu, ...] = ()
+    source: str = ""  # how they were found, or why there are none
+    warnings: tuple[str, ...] = ()
+    all_cards_answer: bool = True
+
+
+def find_gpus(mask: str | None, timeout: float) -> Found:
+    if mask is not None and not re.match(r"\s*(\+?\d|GPU-|MIG-)", mask):
+        return Found(source=f"{MASK}={mask!r} hides every GPU")
+    try:
+        ctypes.CDLL(NVML_LIBRARY)
+    except OSError:
+        return Found(source="there is no NVIDIA library")
+    return usable_gpus(_survey(timeout), mask)
+
+
+def _survey(timeout: float) -> dict[str, Any]:
+    pipe = subprocess.PIPE
+    probe = subprocess.Popen([sys.executable, NVML_SCRIPT], stdout=pipe, stderr=pipe, text=True)
+    try:
+        output, errors = probe.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        probe.kill()  # and no wait: a process stuck in the driver may never end
+        return {"broken": f"NVML hangs: no answer in {timeout:g} s"}
+    if probe.returncode:
+        return {"broken": (errors.splitlines() or [f"NVML crashed ({probe.returncode})"])[-1]}
+    return dict(json.loads(output.splitlines()[-1]))
+
+
+def usable_gpus(survey: Mapping[str, Any], mask: str | None) -> Found:
+    if "broken" in survey:
+        raise GpuUnusable(
+            f"the NVIDIA driver is broken ({survey['broken']}); "
+            "check nvidia-smi on this host, or pass --gpus off"
+        )
+    cards = survey["cards"]
+    if not cards:
+        return Found(source=f"NVML: {survey.get('absent', 'no GPU')}")
+    gpus: list[Gpu] = []
+    warnings = []
+    for label, card in _visible(cards, mask):
+        if "error" in card:
+            warnings.append(f"skipping GPU {label}: {card['error']}")
+            continue
+        whole = Gpu(
+            card["uuid"], card["name"], card["memory"], card["capability"], tuple(card["cpus"])
+        )
+        parts = card.get("slices", [card])
+        gpus += [replace(whole, uuid=part["uuid"], memory=part["memory"]) for part in parts]
+        if not parts:
+            warnings.append(f"skipping GPU {label}: MIG is on, and it has no slices")
+    if warnings and not gpus:
+        causes = "; ".join(warning.removeprefix("skipping ") for warning in warnings)
+        raise GpuUnusable(f"no GPU is usable ({causes}); check nvidia-smi, or pass --gpus off")
+    if not gpus or len(set(gpus)) < len(gpus):  # to CUDA a repeat voids the whole list
+        return Found(source=f"{MASK}={mask!r} hides every GPU")
+    source = "NVML" if mask is None else f"NVML and {MASK}"
+    return Found(tuple(gpus), source, tuple(warnings), all("uuid" in card for card in cards))
+
+
+def _visible(cards: list[Card], mask: str | None) -> list[tuple[str, Card]]:
+    """The entries of the mask up to the first invalid one. A slice is a card with one slice."""
+    if mask is None:
+        return [(str(index), card) for index, card in enumerate(cards)]
+    named: dict[str, Card] = {}
+    for card in cards:
+        if "uuid" in card:
+            named[card["uuid"].lower()] = card
+        for part in card.get("slices", ()):
+            for name in (part["uuid"], f"MIG-{card['uuid']}/{part['instance']}/{part['compute']}"):
+                named[name.lower()] = {**card, "slices": [part]}
+    silent = next((card for card in cards if "error" in card), None)
+    visible = []
+    for entry in map(str.strip, mask.split(",")):
+        if index := re.match(r"\+?\d{1,9}", entry):
+            matches = cards[int(index[0]) : int(index[0]) + 1]
+        elif entry.lower() in named:
+            matches = [named[entry.lower()]]
+        elif entry.startswith(("GPU-", "MIG-")):
+            matches = [card for name, card in named.items() if name.startswith(entry.lower())]
+            matches = matches or ([silent] if silent else [])  # a lost card cannot give its UUID
+        else:
+            matches = []
+        if len(matches) != 1:
+            break
+        visible.append((entry, matches[0]))
+    return visible

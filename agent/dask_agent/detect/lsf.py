@@ -1,0 +1,81 @@
+"""LSF: a job, or a task of blaunch, which gives a task id and nothing else."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+from dask_agent.detect.host import Host, Sourced, whole_number
+from dask_agent.detect.task import Task, seated
+from dask_agent.exits import BadInput
+
+_MAX_SLOTS = 1_000_000
+
+
+def refine(task: Task, host: Host) -> Task:
+    orders = _slot_lists(host)
+    slots = orders[0] if orders else [host.name]
+    here = sum(map(host.is_called, slots))
+    task = replace(
+        task,
+        element="" if task.element == "0" else task.element,
+        host_cpus=Sourced(here, "the job's slots on this host") if orders and here else None,
+        host_memory=_memory(host),
+    )
+    if not (task_id := host.number("LSF_PM_TASKID")):
+        return task
+    rank, hosts = task_id - 1, list(dict.fromkeys(slots))
+    task = seated(task, host, slots, rank)
+    if (own_gpus := host.environ.get(f"CUDA_VISIBLE_DEVICES{task_id}")) is not None:
+        # LSF's MPI has already narrowed the mask; plain blaunch is not known to.
+        narrowed = own_gpus == host.environ.get("CUDA_VISIBLE_DEVICES")
+        sibling = task_id + (1 if task.local_rank == 0 else -1)
+        differs = host.environ.get(f"CUDA_VISIBLE_DEVICES{sibling}", own_gpus) != own_gpus
+        task = replace(task, gpus_are_split=narrowed and differs)
+    if here <= 1 or rank >= len(hosts):
+        return task
+    fits_a_slot = any(rank < len(order) and host.is_called(order[rank]) for order in orders)
+    if not fits_a_slot and host.is_called(hosts[rank]):
+        return per_host(task, host, 1)
+    note = (
+        f"LSF does not say whether blaunch started a task per slot or per host, so this task takes "
+        f"1 of {here} slots; with blaunch -z, pass --tasks-per-host 1 to claim them all"
+    )
+    return replace(task, notes=(note,))
+
+
+def per_host(task: Task, host: Host, tasks: int) -> Task:
+    """The user, or the task id, has told how many tasks each host runs."""
+    hosts = len(set(next(iter(_slot_lists(host)), [host.name])))
+    size = max(hosts * tasks, task.rank + 1)
+    return replace(task, size=size, local_rank=task.rank % tasks, local_size=tasks, notes=())
+
+
+def _slot_lists(host: Host) -> list[list[str]]:
+    """Each list that gives one host name a slot. Not all are set, and their orders can differ."""
+    env = host.environ
+    words = env.get("LSB_MCPU_HOSTS", "").split()
+    counts = [whole_number(word) or 0 for word in words[1::2]]
+    if len(words) % 2 or not all(counts) or sum(counts) > _MAX_SLOTS:
+        raise BadInput(f"LSB_MCPU_HOSTS is not a list of hosts and slots: {' '.join(words)[:80]!r}")
+    lists = [
+        [name for name, slots in zip(words[::2], counts, strict=True) for _ in range(slots)],
+        env.get("LSB_HOSTS", "").split(),
+        host.read(env.get("LSB_DJOB_HOSTFILE", "")).split(),
+        host.read(env.get("LSB_DJOB_RANKFILE", "")).split(),
+    ]
+    lists = [slots for slots in lists if slots]
+    # Only a list with a rank's worth of order can show a cyclic layout.
+    return sorted(lists, key=lambda slots: len(slots) != len(lists[0]) or _in_blocks(slots))
+
+
+def _in_blocks(slots: list[str]) -> bool:
+    return sum(a != b for a, b in pairwise(slots)) < len(set(slots))
+
+
+def _memory(host: Host) -> Sourced[int] | None:
+    try:
+        limit = int(host.environ.get("LSB_CG_MEMLIMIT", ""), 0)
+    except ValueError:
+        return None
+    # Whether it counts per slot or per host is not documented, so the real cgroup comes first.
+    has_cgroup = "/job." in host.read("/proc/self/cgroup")
+    return Sourced(limit, "LSB_CG_MEMLIMIT") if limit > 0 and not has_cgroup else None

@@ -1,0 +1,50 @@
+"""One task's place in a job, and what the job holds on this host."""
+
+from dataclasses import dataclass, replace
+
+from dask_agent.detect.host import Host, Sourced
+
+
+@dataclass(frozen=True)
+class Task:
+    platform: str = "local"
+    evidence: str = "no batch system's variables are set"
+    batch_system: str | None = None
+    job: str = ""
+    element: str = ""  # the index in an array job
+    step: str = ""  # tells the launches within one job apart
+
+    launched: bool = False  # by srun, blaunch, mpirun or the like
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    host_cpus: Sourced[int] | None = None
+    task_cpus: Sourced[int] | None = None
+    host_memory: Sourced[int] | None = None
+    gpu_mask: str | None = None  # where the batch system does not set CUDA_VISIBLE_DEVICES
+    gpus_are_split: bool = False
+    host_gpus: int | None = None
+
+    scratch: Sourced[str] | None = None
+    grace: float = 25.0
+    ends: float | None = None
+    notes: tuple[str, ...] = ()
+
+
+def counted(host: Host, variable: str, unit: int = 1) -> Sourced[int] | None:
+    number = host.number(variable)
+    return Sourced(number * unit, variable) if number else None
+
+
+def seated(task: Task, host: Host, slots: list[str], rank: int) -> Task:
+    """Place a task that was started once per slot, in the order of `slots`, by its rank."""
+    mine = [index for index, name in enumerate(slots) if host.is_called(name)] or [rank]
+    # Host lists can disagree on order; neighbouring ranks differ in their remainder regardless.
+    in_blocks = mine[-1] - mine[0] == len(mine) - 1
+    local_rank = rank % len(mine) if in_blocks or rank not in mine else mine.index(rank)
+    size = max(len(slots), rank + 1)
+    return replace(
+        task, launched=True, rank=rank, size=size, local_rank=local_rank, local_size=len(mine)
+    )

@@ -1,0 +1,47 @@
+"""Exit statuses, the errors that lead to them, and the agent's log."""
+
+import os
+from contextlib import suppress
+
+from dask_agent.redact import redact
+
+OK = 0
+BAD_INPUT = 2
+NEVER_JOINED = 10
+SCHEDULER_LOST = 11
+GPU_UNUSABLE = 12
+CANNOT_START = 13
+
+
+class Failure(Exception):
+    """Ends the agent. The message gives the cause and what to try."""
+
+    status = CANNOT_START
+
+
+class BadInput(Failure, ValueError):
+    status = BAD_INPUT
+
+
+class GpuUnusable(Failure):
+    status = GPU_UNUSABLE
+
+
+def one_line(text: object) -> str:
+    """Make text fit for the log: no secret, and nothing that could pass for another line."""
+    flat = " ".join(redact(str(text)).split())
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in flat)
+
+
+def write_stderr(text: str) -> None:
+    # A closed or full log must not keep the agent from ending its workers.
+    with suppress(OSError):
+        os.write(2, text.encode(errors="backslashreplace"))
+
+
+def say(text: str) -> None:
+    write_stderr(f"dask-agent: {one_line(text)}\n")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,57 @@
+"""The private folder in which the tasks of one `run` find their scheduler."""
+
+import os
+import shutil
+from contextlib import suppress
+from typing import NamedTuple
+
+
+class Meeting(NamedTuple):
+    """Each task but the first has a token, which tells a late task that the command has ended.
+
+    The task as it leaves, and the first task as it ends, each turn that token over: whichever
+    comes first makes it, and the other removes it. So nothing stays, whatever the order.
+    """
+
+    folder: str
+    rank: int
+    size: int
+
+    @property
+    def scheduler_file(self) -> str:
+        return os.path.join(self.folder, "scheduler.json")
+
+    @property
+    def keys(self) -> str:
+        return os.path.join(self.folder, "tls.pem")
+
+    def open(self) -> None:
+        if self.rank == 0:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        found = os.stat(self.folder)
+        if found.st_uid != os.getuid() or found.st_mode & 0o077:
+            raise PermissionError(0, "it is open to other users", self.folder)
+
+    def is_over(self) -> bool:
+        # Listing, unlike a look-up, makes NFS forget that a name was missing.
+        with suppress(OSError):
+            names = os.listdir(self.folder)
+            return f"left.{self.rank}" in names and "scheduler.json" not in names
+        return False
+
+    def leave(self) -> None:
+        if self.rank == 0:
+            for path in (self.scheduler_file, self.keys):
+                with suppress(OSError):
+                    os.unlink(path)
+        for rank in [self.rank] if self.rank else range(1, self.size):
+            token = os.path.join(self.folder, f"left.{rank}")
+            with suppress(OSError):
+                try:
+                    os.close(os.open(token, os.O_CREAT | os.O_EXCL, 0o600))
+                except FileExistsError:
+                    os.unlink(token)
+        with suppress(OSError):
+            os.rmdir(self.folder)

@@ -1,0 +1,1 @@
+"""From flags, config and detected facts to a frozen plan."""

@@ -1,0 +1,1 @@
+"""What runs beside Dask, in the supervisor's descendants."""

@@ -1,0 +1,22 @@
+"""The one back-off policy. Its jitter keeps thousands of agents from arriving together."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tenacity import AsyncRetrying
+
+
+def longest_pause(patience: float) -> float:
+    """Short against T, so that a scheduler that is back in time is seen in time."""
+    return min(3.0, patience / 10)
+
+
+def retrying(patience: float, wanted: Callable[[BaseException], bool]) -> "AsyncRetrying":
+    """Retries for ever: the supervisor holds the deadline."""
+    import tenacity  # here, since most starts never retry
+
+    return tenacity.AsyncRetrying(
+        wait=tenacity.wait_random_exponential(multiplier=0.1, max=longest_pause(patience)),
+        retry=tenacity.retry_if_exception(wanted),
+    )

@@ -1,0 +1,92 @@
+"""Leaving ahead of the job's end."""
+
+import asyncio
+import math
+import random
+import re
+import subprocess
+import time
+from contextlib import suppress
+
+from dask_agent.channel import Channel
+from dask_agent.detect.task import Task
+from dask_agent.runtime.line import Line, Refused
+
+_TO_CLOSE = 3.0
+_SQUEUE_TIMEOUT = 20.0
+_FRESH = 30.0
+
+
+def lead_time(length: float, job: str) -> float:
+    """15% to 30% of a short job, 5 to 10 minutes of a long one; the same for a job's tasks."""
+    return min(0.15 * length, 300) * (1 + random.Random(job).random())
+
+
+def parse_time_left(text: str) -> float | None:
+    """squeue's `[days-][hours:]minutes:seconds`."""
+    if text.strip() == "UNLIMITED":
+        return math.inf
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text.strip())
+    if not match:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+class Walltime:
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.began = time.time()
+        self.ends = task.ends
+
+    def seconds_left(self) -> float:
+        return max(0, (self.ends or math.inf) - time.time() - _TO_CLOSE)
+
+    async def watch(self, line: Line, channel: Channel) -> None:
+        if not self.ends or self.ends < time.time():  # one in the past is an outer job's
+            self.ends = await self._look_up(line, wait=120)
+        while self.ends and math.isfinite(self.ends):
+            lead = lead_time(self.ends - self.began, self.task.job + self.task.element)
+            while (remaining := self.ends - lead - time.time()) > 0:
+                await asyncio.sleep(min(remaining, 60))  # the wall clock, through any suspension
+            planned = self.ends
+            self.ends = await self._look_up(line, wait=min(5, lead / 4)) or planned
+            if self.ends < planned + 5:  # or the limit has been extended
+                channel.send("ending", why=f"the job ends in {self.ends - time.time():.0f} s")
+                return
+
+    async def _look_up(self, line: Line, wait: float) -> float | None:
+        """Only the first task asks Slurm. It leaves the answer on the scheduler for the others."""
+        if self.task.batch_system != "slurm":
+            return None
+        keys = ["dask-agent", "job-ends", self.task.job]
+        asked = time.time()
+        with suppress(Refused):
+            if self.task.rank == 0:
+                ends = await asyncio.to_thread(self._ask_slurm)
+                if self.task.size > 1:
+                    await line.ask("set_metadata", keys=keys, value=[time.time(), ends])
+                return ends
+            while True:
+                stamp, ends = await line.ask("get_metadata", keys=keys, default=[0, None])
+                if stamp > asked - min(_FRESH, wait) or (stamp and not self.ends):
+                    return ends and float(ends)
+                if (waited := time.time() - asked) > wait:
+                    break
+                await asyncio.sleep(0.2 + waited / 2)
+        return None
+
+    def _ask_slurm(self) -> float | None:
+        command = ["squeue", "--noheader", "--format=%i %A %L", f"--jobs={self.task.job}"]
+        with suppress(OSError, subprocess.SubprocessError):
+            answer = subprocess.run(
+                command, capture_output=True, text=True, timeout=_SQUEUE_TIMEOUT
+            )
+            # The id of an array's last element lists all of its elements.
+            for words in map(str.split, answer.stdout.splitlines()):
+                if (
+                    words[1:2] == [self.task.job]
+                    and (left := parse_time_left(words[-1])) is not None
+                ):
+                    return time.time() + left
+        return None

@@ -1,0 +1,26 @@
+"""Starting the template. This comes first, so that it imports Dask while we parse flags."""
+
+import os
+import socket
+
+from dask_agent.processes import HASH_SEED, adopt_orphans, python_calling
+
+# What the workers' environment will hold unless config says otherwise. The template starts
+# itself again if this turns out wrong.
+_LIKELY = {
+    "MALLOC_TRIM_THRESHOLD_": "65536",
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+def launch_template() -> tuple[int, socket.socket]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.set_inheritable(True)
+        command = python_calling("dask_agent.runtime.boot", "main", theirs.fileno(), os.getpid())
+        environ = _LIKELY | dict(os.environ) | {"PYTHONHASHSEED": HASH_SEED}
+        pid = os.posix_spawn(command[0], command, environ)
+    adopt_orphans()
+    return pid, ours

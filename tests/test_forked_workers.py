@@ -1,0 +1,159 @@
+"""A forked worker cannot be told from a spawned one."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import psutil
+import pytest
+from distributed import Environ, NannyPlugin, PipInstall, UploadDirectory
+from harness import LOCAL, on_worker, until
+
+
+def was_forked(client):
+    return on_worker(
+        client, lambda: psutil.Process().cmdline() == psutil.Process().parent().cmdline()
+    )
+
+
+@pytest.mark.parametrize("fork", ["--prefork", "--no-prefork"])
+def test_it_looks_like_a_stock_worker(lab, scheduler, client, fork):
+    lab.start("dask", "worker", scheduler.address, *LOCAL)
+    lab.worker(scheduler, fork)
+    client.wait_for_workers(2)
+
+    def looks(dask_worker):
+        import gc
+        import multiprocessing
+        import signal
+
+        process = multiprocessing.current_process()
+        names = ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "PYTHONHASHSEED")
+        return (
+            (hash("dask"), [psutil.Process().environ()[name] for name in names]),
+            (process.name, process.daemon, multiprocessing.get_start_method()),
+            (gc.isenabled(), gc.get_threshold(), signal.pthread_sigmask(signal.SIG_BLOCK, ())),
+            (os.getcwd(), sys.path[2:], repr(type(dask_worker)), dask_worker.state.nthreads),
+        )
+
+    stock, ours = client.run(looks).values()
+    assert stock == ours
+
+
+def test_random_streams_and_sockets_are_its_own(lab, scheduler, client):
+    agent = lab.worker(scheduler, "--nworkers", 3, "--pre-import", "pandas")
+
+    def draws():
+        import random
+        import uuid
+
+        import numpy
+
+        return random.random(), numpy.random.random(), uuid.uuid4()
+
+    for values in zip(*client.run(draws).values(), strict=True):
+        assert len(set(values)) == 3
+    nannies = client.run(os.getpid, nanny=True).values()  # which share a line to the template
+    sockets = [
+        target
+        for process in agent.tree()
+        if process.pid not in nannies
+        for fd in os.scandir(f"/proc/{process.pid}/fd")
+        if (target := os.readlink(fd)).startswith("socket:")
+    ]
+    assert len(sockets) == len(set(sockets))
+
+
+def test_native_thread_pools_work_across_the_fork(lab, scheduler, client):
+    lab.worker(scheduler, "--pre-import", "pandas,pyarrow", "--env", "OPENBLAS_NUM_THREADS=2")
+
+    def compute():
+        import numpy
+        import pandas
+        import pyarrow
+
+        table = pyarrow.Table.from_pandas(pandas.DataFrame({"a": [1, 2] * 100_000}), nthreads=2)
+        product = numpy.ones((500, 500)) @ numpy.ones((500, 500))
+        return product[0, 0], table.group_by("a").aggregate([]).num_rows
+
+    assert on_worker(client, compute) == (500, 2) and was_forked(client)
+
+
+def test_pre_import_that_starts_a_thread_is_left_to_each_worker(lab, scheduler, client):
+    code = (
+        "import threading, time\nt = threading.Thread(target=time.sleep, args=[600], daemon=True)"
+    )
+    lab.write("threaded.py", code + "\nt.start()")
+    lab.worker(scheduler, "--pre-import", "threaded")
+    assert on_worker(client, lambda: sys.modules["threaded"].t.is_alive())
+
+
+@pytest.mark.parametrize("nanny", ["--nanny", "--no-nanny"])
+def test_restart_runs_the_code_that_is_on_disk(lab, scheduler, client, nanny):
+    def restart():
+        pid = on_worker(client, os.getpid)
+        client.restart() if nanny == "--nanny" else os.kill(pid, 9)
+        until(lambda: on_worker(client, os.getpid) != pid)
+        return on_worker(client, lambda: sys.modules["mine"].VERSION)
+
+    lab.write("lib/mine.py", "VERSION = 1")
+    env = {"PYTHONPATH": str(lab.folder / "lib"), "PYTHONDONTWRITEBYTECODE": "1"}
+    lab.worker(scheduler, nanny, "--pre-import", "mine", env=env)
+    assert restart() == 1 and was_forked(client)
+    lab.write("lib/mine.py", "VERSION = 2")
+    assert restart() == 2
+
+
+def test_environ_plugin(lab, scheduler, client):
+    lab.write("reader.py", "import os; VALUE = os.environ.get('SETTING')")
+    lab.worker(scheduler, "--pre-import", "reader")
+    client.register_plugin(Environ({"SETTING": "new"}))
+    assert on_worker(client, lambda: sys.modules["reader"].VALUE) == "new"
+
+
+def test_uploaded_directory_hides_a_pre_imported_module(lab, scheduler, client):
+    lab.write("mine.py", "VERSION = 1")
+    lab.worker(scheduler, "--pre-import", "mine")
+    folder = lab.write("upload/mine.py", "VERSION = 2").parent
+    client.register_plugin(UploadDirectory(str(folder), True, update_path=True, skip_words=()))
+    assert on_worker(client, lambda: sys.modules["mine"].VERSION) == 2
+
+
+def test_pip_install_upgrades_a_pre_imported_module(lab, scheduler, client):
+    def wheel(version):
+        info = f"mine-{version}.dist-info"
+        with zipfile.ZipFile(path := lab.folder / f"mine-{version}-py3-none-any.whl", "w") as file:
+            file.writestr("mine.py", f"VERSION = {version}")
+            file.writestr(
+                f"{info}/METADATA", f"Metadata-Version: 2.1\nName: mine\nVersion: {version}"
+            )
+            file.writestr(
+                f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any"
+            )
+            file.writestr(f"{info}/RECORD", "")
+        return str(path)
+
+    options = ["--no-index", "--no-compile", "--upgrade", "--target", str(lab.folder / "site")]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, wheel(1)], check=True)
+    env = {"PYTHONPATH": str(lab.folder / "site"), "PYTHONDONTWRITEBYTECODE": "1"}
+    lab.worker(scheduler, "--pre-import", "mine", env=env)
+    client.register_plugin(PipInstall([wheel(2)], options, restart_workers=True))
+    assert on_worker(client, lambda: sys.modules["mine"].VERSION) == 2
+
+
+def test_it_gets_the_nannys_environment_path_and_folder(lab, scheduler, client):
+    lab.worker(scheduler)
+    folder = str(lab.write("elsewhere/file", "").parent)
+
+    class Move(NannyPlugin):
+        restart = True
+
+        def setup(self, nanny):
+            os.chdir(folder)
+            sys.path.append(folder)
+            os.environ["MOVED"] = "yes"
+
+    client.register_plugin(Move())
+    found = on_worker(client, lambda: (os.getcwd(), sys.path[-1], os.environ["MOVED"]))
+    assert found == (folder, folder, "yes")

@@ -1,0 +1,149 @@
+"""Workers that cannot start, die, or are killed; and the agent's own death."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+from distributed import KilledWorker
+from harness import AGENT, LOCAL, free_port, hold_gil, need, on_worker, until, workers
+
+
+@pytest.mark.parametrize("flag", ["--preload", "--preload-nanny"])
+@pytest.mark.parametrize(
+    "code", ["raise KeyError('oops')", "def dask_setup(_): raise KeyError('oops')"]
+)
+def test_failing_preload_is_shown_once(lab, scheduler, flag, code):
+    lab.write("bad.py", code)
+    agent = lab.worker(scheduler, flag, "bad.py", "--nworkers", 3, joins=False)
+    assert "KeyError: 'oops'" in agent.exits(13)
+    assert agent.log.count("Traceback") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--worker-class", "nowhere.Worker"], "nowhere"),
+        (["--worker-class", "collections.Counter"], "not a subclass"),
+        (["--preload", "missing.py"], "missing.py"),
+        (["--pre-import", "nowhere"], "nowhere"),
+    ],
+)
+def test_missing_code(lab, scheduler, flags, cause):
+    agent = lab.worker(scheduler, *flags, joins=False)
+    assert cause in agent.exits(13) and "Traceback" not in agent.log
+
+
+def test_port_in_use(lab, scheduler):
+    with socket.create_server(("127.0.0.1", port := free_port())):
+        agent = lab.worker(scheduler, "--worker-port", port, joins=False)
+        assert "in use" in agent.exits(13) and "Traceback" not in agent.log
+
+
+@pytest.mark.parametrize("nanny", ["--nanny", "--no-nanny"])
+@pytest.mark.parametrize("when", ["os._exit(3)", "worker.loop.call_later(0.3, os._exit, 3)"])
+def test_worker_that_keeps_dying_with_no_task(lab, scheduler, nanny, when):
+    lab.write("dies.py", f"import os\ndef dask_setup(worker): {when}")
+    agent = lab.worker(scheduler, nanny, "--preload", "dies.py", joins=False)
+    assert "in a row with no task running" in agent.exits(13)
+
+
+def test_worker_that_cannot_start_again_leaves_its_siblings_data_safe(lab, scheduler, client):
+    lab.write("once.py", "import os\ndef dask_setup(_): assert not os.path.exists('broken')")
+    agent = lab.worker(scheduler, "--preload", "once.py", "--nworkers", 2, "--name", "w")
+    value = client.scatter("kept", workers=["w-1"])
+    lab.worker(scheduler)
+    lab.write("broken", "")
+    os.kill(workers(client)["w-0"]["pid"], signal.SIGKILL)
+    assert "AssertionError" in agent.exits(13)
+    assert value.result() == "kept"
+
+
+@pytest.mark.parametrize("nanny", ["--nanny", "--no-nanny"])
+def test_tasks_may_kill_their_worker_however_often(lab, scheduler, client, nanny):
+    lab.worker(scheduler, nanny)
+    for _ in range(3):  # four deaths each
+        with pytest.raises(KilledWorker):
+            on_worker(client, lambda: os.kill(os.getpid(), signal.SIGSEGV))
+    assert on_worker(client, sum, [1, 2]) == 3
+
+
+def test_memory_limit_restarts_the_worker(lab, scheduler, client):
+    agent = lab.worker(scheduler, "--memory-limit", "400MB")
+
+    def hog():
+        import time
+
+        held = b"x" * 500_000_000  # noqa: F841
+        time.sleep(600)
+
+    with pytest.raises(KilledWorker):
+        on_worker(client, hog)
+    assert "memory budget" in agent.log and on_worker(client, sum, [1, 2]) == 3
+
+
+def test_killed_nannies_are_replaced_and_no_data_is_lost(lab, scheduler, client):
+    lab.worker(scheduler, "--name", "w")
+    value, old = client.scatter("kept"), workers(client)["w"]["pid"]
+    [nannies] = client.run(os.getpid, nanny=True).values()
+    lab.worker(scheduler)
+    os.kill(nannies, signal.SIGKILL)
+    until(lambda: workers(client).get("w", {"pid": old})["pid"] != old)
+    assert value.result() == "kept" and len(client.run(os.getpid, nanny=True)) == 2
+
+
+@pytest.mark.parametrize("fork", ["--prefork", "--no-prefork"])
+def test_nothing_survives_a_killed_agent(lab, scheduler, client, fork):
+    agent = lab.worker(scheduler, fork)
+    stray = on_worker(
+        client, lambda: subprocess.Popen(["sleep", "600"], start_new_session=True).pid
+    )
+    assert stray in [process.pid for process in agent.tree()]
+    stuck = hold_gil(client, lab)  # noqa: F841
+    agent.signal(signal.SIGKILL)
+    until(lambda: not agent.tree() and not list(lab.scratch.iterdir()), timeout=10)
+
+
+def test_killed_template_ends_everything(lab, scheduler):
+    agent = lab.worker(scheduler)
+    [template] = psutil.Process(agent.pid).children()
+    template.kill()
+    assert "forks the workers died" in agent.exits(13)
+
+
+def test_subprocesses_of_tasks_end_with_the_agent(lab, scheduler, client):
+    agent = lab.worker(scheduler)
+    on_worker(client, lambda: subprocess.call("setsid sleep 600 &", shell=True))
+    agent.signal(signal.SIGTERM)
+    agent.exits(0)
+
+
+def test_children_that_the_agent_inherited_are_spared(lab):
+    line = f"sleep 600 & exec {AGENT} worker 127.0.0.1:{free_port()} --death-timeout 0.2"
+    agent = lab.start("sh", "-c", line)
+    assert agent.popen.wait() == 10
+    assert [process.name() for process in agent.tree()] == ["sleep"]
+
+
+def test_as_pid_1_it_reaps_orphans_and_obeys_term(lab, scheduler, client):
+    need("unshare", root=True)
+    namespace = ["unshare", "--pid", "--fork", "--mount-proc"]
+    outer = lab.start(*namespace, AGENT, "worker", scheduler.address, *LOCAL).logs("joined t")
+    [agent] = psutil.Process(outer.pid).children()
+    before = len(agent.children(recursive=True))
+    on_worker(client, lambda: [subprocess.call("true &", shell=True) for _ in range(20)])
+    until(lambda: len(agent.children(recursive=True)) == before)
+    agent.terminate()
+    outer.exits(0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("moment", [2, 3, 4, 6])
+def test_a_signal_at_any_moment_of_the_start(lab, scheduler, number, moment):
+    agent = lab.worker(scheduler, "--nworkers", 2, joins=False)
+    until(lambda: len(agent.tree()) >= moment)
+    agent.signal_all(number)
+    assert "stopped by" in agent.exits(0)
+    assert "Traceback" not in agent.log and not list(lab.scratch.iterdir())
