@@ -69,7 +69,9 @@ def _given(ctx: click.Context) -> dict[str, Any]:
         for name, value in ctx.params.items()
         if name != "words" and ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
     }
-    merge_spec_options(given, {str(flag.name) for flag in flags.WORKER} | {"scheduler"})
+    single = [flag for flag in flags.WORKER if not (flag.multiple or flag.hidden)]
+    switches = {str(flag.name) for flag in single if flag.is_flag}
+    merge_spec_options(given, switches, {"scheduler", *(str(flag.name) for flag in single)})
     if given.pop("multiprocessing_method", None) == "spawn":
         given["prefork"] = False
     if isinstance(libraries := given.get("rmm_allocator_external_lib_list"), str):

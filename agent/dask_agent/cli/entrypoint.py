@@ -2,6 +2,7 @@
 
 import os
 
+from dask_agent.cli.takeover import belongs_elsewhere
 from dask_agent.exits import BadInput
 
 _UNSUPPORTED = ("EXTRA_APT_PACKAGES", "EXTRA_CONDA_PACKAGES")
@@ -21,5 +22,7 @@ def enter(args: list[str]) -> list[str]:
 
         install(words)
     if not args or (args[0].startswith("-") and args[0] not in ("--help", "--version")):
-        return ["worker", *args]
+        # In an image whose own Dask is too old for us, that Dask is the one that is meant.
+        theirs = ["python", "-m", "distributed.cli.dask_worker"]
+        return [*(theirs if belongs_elsewhere("python") else ["worker"]), *args]
     return args

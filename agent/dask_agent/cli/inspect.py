@@ -56,7 +56,7 @@ def print_packed(
 ) -> None:
     config = _received(flags)
     parcel = sending.choose(config.values, include)
-    parcel.left_out |= dict.fromkeys(config.dropped, "only for clients")
+    parcel.left_out |= dict.fromkeys(config.dropped, sending.FOR_CLIENTS)
     for name, value in parcel.environment(file, limit).items():
         print(f"{name}={shlex.quote(value)}")
     if parcel.left_out:

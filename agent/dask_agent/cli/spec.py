@@ -56,26 +56,27 @@ def translate_spec(args: list[str]) -> list[str] | None:
     return ["worker", *positional, *flags, "--spec-options", json.dumps(options, default=str)]
 
 
-def merge_spec_options(flags: dict[str, Any], known: set[str]) -> None:
+def merge_spec_options(flags: dict[str, Any], switches: set[str], valued: set[str]) -> None:
     """Keywords that are flags of ours become flags. The rest go to the class as they are."""
-    options = json.loads(flags.pop("spec_options", "{}"))
-    renames = {
-        "scheduler_ip": "scheduler",
-        "port": "nanny_port" if flags.get("nanny", True) else "worker_port",
-    }
+    try:
+        options = dict(json.loads(flags.pop("spec_options", "{}")))
+    except (ValueError, TypeError):
+        raise BadInput("the spec's options must be a JSON object") from None
+    port = "nanny_port" if flags.get("nanny", True) else "worker_port"
     rest = {}
     for keyword, value in options.items():
-        name = renames.get(keyword, keyword)
+        name = {"scheduler_ip": "scheduler", "port": port}.get(keyword, keyword)
         if value is None:
             continue
-        if name == "resources" and isinstance(value, dict):
-            flags[name] = " ".join(f"{key}={amount}" for key, amount in value.items())
-        elif name == "env" and isinstance(value, dict):
-            flags[name] = [f"{key}={text}" for key, text in value.items()]
-        elif name in ("preload", "preload_nanny"):
-            flags[name] = [value] if isinstance(value, str) else value
-        elif name in known - {"config"}:
-            flags[name] = value if isinstance(value, bool | list) else str(value)
+        if name in ("resources", "env") and isinstance(value, dict):
+            pairs = [f"{key}={item}" for key, item in value.items()]
+            flags[name] = pairs if name == "env" else " ".join(pairs)
+        elif name in ("preload", "preload_nanny", "rmm_allocator_external_lib_list"):
+            flags[name] = list(map(str, value if isinstance(value, list) else [value]))
+        elif name in switches:
+            flags[name] = bool(value)
+        elif name in valued:
+            flags[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         else:
             rest[name] = value
     if rest:

@@ -8,7 +8,7 @@ import dask.config
 
 from dask_agent.config.blobs import Tree
 from dask_agent.config.layers import NAMED_MAPS, all_defaults, dotted, lookup, variable_key
-from dask_agent.config.sending import choose
+from dask_agent.config.sending import FOR_CLIENTS, choose
 
 logger = logging.getLogger("dask_agent")
 
@@ -34,13 +34,14 @@ def config_env(
     """
     parcel = choose(current_config(), [include] if isinstance(include, str) else include)
     if parcel.left_out:
-        logger.warning(parcel.omissions())
+        routine = set(parcel.left_out.values()) == {FOR_CLIENTS}  # every Client sets one
+        logger.log(logging.INFO if routine else logging.WARNING, parcel.omissions())
     return parcel.environment(file, limit)
 
 
 def current_config() -> Tree:
     """This process's config, with the names that Dask took from variables back in their case."""
-    values = dask.config.merge(dask.config.config)
+    values = _copied(dask.config.config)
     if not any("distributed" in defaults for defaults in dask.config.defaults):
         dask.config.update(values, all_defaults(), priority="old")
     for variable in os.environ:
@@ -50,3 +51,8 @@ def current_config() -> Tree:
             if name.lower() in entries:
                 entries[name] = entries.pop(name.lower())
     return values
+
+
+def _copied(tree: Tree) -> Tree:
+    """Not `deepcopy`: a client's config can hold a live pool."""
+    return {key: _copied(item) if isinstance(item, dict) else item for key, item in tree.items()}

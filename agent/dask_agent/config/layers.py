@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ CLIENT_ONLY = ("scheduler", "shuffle", "pool")
 # Dask turns every DASK_* variable into a key, even those that only say where config is.
 CARRIERS = ("internal-inherit-config", "agent-config", "config", "root-config")
 
-_MAX_KEYS = 1_000_000  # YAML aliases can make a small file endless
+_MAX_KEYS = 250_000  # YAML aliases can make a small file endless
 _MAX_DEPTH = 50
 _KNOWN_CASE = {name.lower(): name for name in (*THREAD_VARIABLES, "MALLOC_TRIM_THRESHOLD_")}
 
@@ -129,15 +130,17 @@ class Config:
             raise BadInput(f"{name} (from {source}) is a section; set a key such as {example}")
 
     def merge(self, tree: Tree, source: str) -> None:
-        for number, (key, value) in enumerate(leaves(tree)):
-            if number > _MAX_KEYS:
-                raise BadInput(f"{source} has more than the limit of {_MAX_KEYS} keys")
+        found = list(islice(leaves(tree), _MAX_KEYS + 1))
+        if len(found) > _MAX_KEYS:
+            raise BadInput(f"{source} has more than the limit of {_MAX_KEYS} keys")
+        for key, value in found:
             if value != {} or dotted(key) not in NAMED_MAPS:
                 self.put(key, value, source)
 
     def merge_dotted(self, tree: Tree, source: str) -> None:
-        for name, value in tree.items():
-            self.merge(nested(split_key(str(name)), value), source)
+        self.merge({name: value for name, value in tree.items() if "." not in str(name)}, source)
+        for name in (name for name in tree if "." in str(name)):
+            self.merge(nested(split_key(str(name)), tree[name]), source)
 
     def entries(self, named_map: str) -> dict[str, Any]:
         """A named map, with None for what was erased."""

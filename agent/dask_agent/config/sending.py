@@ -27,7 +27,8 @@ from dask_agent.redact import is_secret
 
 # Linux allows 131,072 bytes for NAME=value and its terminator.
 LINUX_LIMIT = 131_072 - len(OURS) - 2
-_HOST_ONLY = ("temporary-directory", "scheduler-address", "scheduler-file", "parent")
+FOR_CLIENTS = "only for clients"
+_HOST_ONLY = ("temporary-directory", "scheduler-address", "scheduler-file")
 _ABSENT = object()
 
 
@@ -89,7 +90,7 @@ def choose(values: Tree, include: Collection[str] = ()) -> Parcel:
         secret = is_secret(name, value)
         wanted = any(dotted(key[:length]) in asked for length in range(1, len(key) + 1))
         if dotted(key[:1]) in CLIENT_ONLY:
-            parcel.left_out[name] = "only for clients"
+            parcel.left_out[name] = FOR_CLIENTS
         elif secret and not wanted:
             parcel.left_out[name] = "a secret"
         elif dotted(key) in _HOST_ONLY and not wanted:

@@ -89,7 +89,8 @@ def usable_gpus(survey: Mapping[str, Any], mask: str | None) -> Found:
     if not gpus or len(set(gpus)) < len(gpus):  # to CUDA a repeat voids the whole list
         return Found(source=f"{MASK}={mask!r} hides every GPU")
     source = "NVML" if mask is None else f"NVML and {MASK}"
-    return Found(tuple(gpus), source, tuple(warnings), all("uuid" in card for card in cards))
+    all_answer = all("uuid" in card for card in cards) and all(gpu.memory for gpu in gpus)
+    return Found(tuple(gpus), source, tuple(warnings), all_answer)
 
 
 def _visible(cards: list[Card], mask: str | None) -> list[tuple[str, Card]]:

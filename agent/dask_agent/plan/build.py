@@ -240,5 +240,5 @@ def _settle(config: Config, variables: dict[str, Sourced[str | None]], share: Sh
     # The scratch folder is ours alone, so it needs no locks, which NFS may not have.
     config.put(split_key("distributed.worker.use-file-locking"), False, "dask-agent")
     if not share.found.gpus or not share.found.all_cards_answer:
-        # Dask's own NVML calls crash on a mask that hides all, or a lost card.
+        # Dask's own NVML calls crash on a mask that hides all, a lost card or a refused query.
         config.put(split_key("distributed.diagnostics.nvml"), False, "dask-agent")

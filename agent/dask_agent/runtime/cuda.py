@@ -52,6 +52,7 @@ def make_nanny(make: Callable[..., N], planned: WorkerPlan, address: str, option
 def enter_gpu(gpu: Gpu, affinity: tuple[int, ...]) -> None:
     """In the worker. dask-cuda only logs a CUDA that does not work, and joins anyway."""
     import_module("dask_cuda")
+    import_module("pynvml").nvmlInit()  # dask-cuda counts on Dask for this, where we may stop it
     internals.teach_dask_cuda(gpu, affinity)
     try:
         error = ctypes.CDLL("libcuda.so.1").cuInit(0)

@@ -1,6 +1,7 @@
 """`dask-agent doctor`: the link's own checks, once, and two that a worker does not wait for."""
 
 import asyncio
+import tempfile
 
 from distributed.comm import get_address_host
 from distributed.comm.addressing import address_from_user_args
@@ -39,21 +40,22 @@ async def _examine(plan: Plan) -> None:
         if difference := mismatch(reached.packages):
             raise Unreachable(difference)
         _show("ok", f"package versions: both have distributed {reached.packages['distributed']}")
-        await _call_back(plan, reached)
+        with tempfile.TemporaryDirectory() as scratch:
+            await _call_back(plan, reached, scratch)
         will_do, finding = await scheduler_gpu(reached, plan.settings.min_compute_capability)
         _show("ok" if will_do else "note", f"GPU: {finding}")
     finally:
         reached.line.close()
 
 
-async def _call_back(plan: Plan, reached: Reached) -> None:
+async def _call_back(plan: Plan, reached: Reached, scratch: str) -> None:
     network = plan.workers[0].network
     address = address_from_user_args(
         host=network["host"] or get_ip(get_address_host(reached.address)),
         port=network.get("worker_port", [0])[0],
         protocol=reached.address.partition("://")[0],
     )
-    async with Server({}, local_directory=plan.scratch_parent, needs_workdir=False) as server:
+    async with Server({}, local_directory=scratch, needs_workdir=False) as server:
         try:
             await server.listen(address, **Security().get_listen_args("worker"))
             address = server.address

@@ -196,9 +196,7 @@ class Drain:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._call("retire_workers", workers=[address]), 0.1)
         # `expected` keeps unfinished tasks from being counted as suspicious.
-        await self.ask(
-            "unregister", address=address, expected=True, close=False, stimulus_id=DRAIN_STIMULUS
-        )
+        await self.ask("unregister", address=address, expected=True, stimulus_id=DRAIN_STIMULUS)
         record = await self.reached.line.removal_record(address)
         tally = {
             "moved": len(leaver.was_at_risk - at_risk),

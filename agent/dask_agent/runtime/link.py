@@ -51,15 +51,16 @@ class Link:
         obey(self.channel, self)
         # Under `run` the scheduler is about to appear, and the command waits for us.
         pace = min(self.patience, 5) if self.plan.meeting else self.patience
+        eager = True  # but not after a loss, which every agent meets at the same moment
         while True:
             try:
                 await self._try()
             except Unreachable:
-                await retrying(pace, lambda error: isinstance(error, Unreachable))(self._try)
+                await retrying(pace, lambda error: isinstance(error, Unreachable), eager)(self._try)
             self.channel.send("lost")
             for task in self.tasks:
                 task.cancel()
-            self.believe_end_at = 0
+            self.believe_end_at, eager = 0, False
             await asyncio.sleep(random.uniform(0, longest_pause(pace)))
 
     async def _try(self) -> None:
@@ -142,9 +143,7 @@ class DaskLink(Link):
         async def inquire(reached: Reached) -> None:
             record: dict[str, Any] = {}
             with suppress(Refused):
-                await reached.line.ask(
-                    "unregister", address=address, stimulus_id="dask-agent", close=False
-                )
+                await reached.line.ask("unregister", address=address, stimulus_id="dask-agent")
                 record = await reached.line.removal_record(address)
             dismissed = how == "scheduler-remove-worker" and "ttl" not in record.get(
                 "stimulus_id", ""

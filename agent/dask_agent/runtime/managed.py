@@ -184,7 +184,7 @@ class Managed(RegistrationHook):
     ) -> str | None:
         """The nanny stays, since whether to start another worker is the supervisor's decision."""
         agent = self._agent
-        if agent.leaving and reason == "worker-heartbeat-missing":
+        if agent.leaving and reason in ("scheduler-remove-worker", "worker-heartbeat-missing"):
             await asyncio.sleep(1)  # the drain has removed us, and the order to close is on its way
         if not agent.told_of_closing:
             agent.told_of_closing = True

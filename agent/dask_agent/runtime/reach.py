@@ -88,7 +88,7 @@ class Attempt:
                 f"port: {self.address} does not answer; check the address and firewalls"
                 + ", and that the scheduler speaks TLS" * self.encrypted
             ) from None
-        except OSError as error:
+        except (OSError, ValueError) as error:  # the latter if a plain server speaks before TLS
             root: BaseException = error
             while cause := root.__cause__ or getattr(root, "real_error", None):
                 root = cause

@@ -3,13 +3,16 @@
 import asyncio
 import os
 import signal
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from dask_agent.channel import Channel
+from dask_agent.channel import Channel, Message
 from dask_agent.exits import CANNOT_START, Failure
 from dask_agent.processes import SIGNALS
+
+_NOT_USERS = {"dask_agent", "dask", "distributed", "tornado", *sys.stdlib_module_names}
 
 
 @contextmanager
@@ -18,40 +21,28 @@ def reporting(channel: Channel, what: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        if failure := next((one for one in _causes(error) if isinstance(one, Failure)), None):
-            channel.send("failed", status=failure.status, cause=str(failure), details="")
-        else:
-            root = _causes(error)[-1]
-            cause = f"{what}: {type(root).__name__}: {root}"
-            details = "" if _is_ours_or_dasks(root) else "".join(traceback.format_exception(root))
-            advice = (
-                "see the traceback above" if details else "check the flags and the installation"
-            )
-            channel.send("failed", status=CANNOT_START, cause=f"{cause}; {advice}", details=details)
+        channel.send("failed", **_describe(error, what))
         os._exit(1)
 
 
-def _causes(error: BaseException) -> list[BaseException]:
-    return [error, *_causes(error.__cause__)] if error.__cause__ else [error]
-
-
-def _is_ours_or_dasks(error: BaseException) -> bool:
-    """A port in use or a missing module needs no traceback; an error in a user's code does."""
-    modules = (
-        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-    known = (
-        "dask_agent",
-        "distributed",
-        "dask",
-        "tornado",
-        "asyncio",
-        "importlib",
-        "shutil",
-        "ssl",
-    )
-    plain = isinstance(error, OSError | ImportError)
-    return plain and all(name.partition(".")[0] in (*known, "contextlib") for name in modules)
+def _describe(error: BaseException, what: str) -> Message:
+    while not isinstance(error, Failure) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, Failure):
+        return {"status": error.status, "cause": str(error)}
+    cause = f"{what}: {type(error).__name__}: {error}"
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    in_dask = {
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames
+    } <= _NOT_USERS
+    if in_dask and isinstance(error, OSError | ImportError):  # a port in use needs no traceback
+        return {"status": CANNOT_START, "cause": f"{cause}; check the flags and the installation"}
+    return {
+        "status": CANNOT_START,
+        "cause": f"{cause}; see the traceback above",
+        "details": "".join(traceback.format_exception(error)),
+        "in_dask": in_dask,
+    }
 
 
 def obey(channel: Channel, servant: object) -> None:

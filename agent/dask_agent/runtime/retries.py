@@ -12,11 +12,14 @@ def longest_pause(patience: float) -> float:
     return min(3.0, patience / 10)
 
 
-def retrying(patience: float, wanted: Callable[[BaseException], bool]) -> "AsyncRetrying":
-    """Retries for ever: the supervisor holds the deadline."""
+def retrying(
+    patience: float, wanted: Callable[[BaseException], bool], eager: bool = False
+) -> "AsyncRetrying":
+    """Retries for ever: the supervisor holds the deadline. `eager` begins with short pauses."""
     import tenacity  # here, since most starts never retry
 
+    longest = longest_pause(patience)
     return tenacity.AsyncRetrying(
-        wait=tenacity.wait_random_exponential(multiplier=0.1, max=longest_pause(patience)),
+        wait=tenacity.wait_random_exponential(multiplier=0.25 if eager else longest, max=longest),
         retry=tenacity.retry_if_exception(wanted),
     )

@@ -65,7 +65,7 @@ class Machine:
         """Why `dask-agent health` should fail."""
         return "still starting"
 
-    def on_failed(self, status: int, cause: str, details: str) -> None:
+    def on_failed(self, status: int, cause: str, details: str = "", in_dask: bool = False) -> None:
         self.order("log", "show", text=details)
         self.exit(status, cause)
 

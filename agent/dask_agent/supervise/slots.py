@@ -214,13 +214,14 @@ class Slots(Watchdog):
                 "check its preloads, plugins and --memory-limit",
             )
 
-    def on_failed(self, status: int, cause: str, details: str) -> None:
+    def on_failed(self, status: int, cause: str, details: str = "", in_dask: bool = False) -> None:
         if self.ending or self.clearing:
             return
-        self.order("log", "show", text=details)
-        if self.mismatch and not self.has_joined:
-            cause += f"; note that {self.mismatch}"
-        self.fail(status, cause)
+        if in_dask and self.mismatch and not self.has_joined:
+            self.fail(NEVER_JOINED, self.hung_start())
+        else:
+            self.order("log", "show", text=details)
+            self.fail(status, cause)
 
     def on_exited(self, role: str, **fields: Any) -> None:
         super().on_exited(role, **fields)
