@@ -1,4 +1,3 @@
-import subprocess
 from importlib.util import find_spec
 
 import pytest
@@ -7,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("harness")
 
-from harness import ROOT, Lab, need  # noqa: E402
+from harness import Lab, build_driver, need  # noqa: E402
 
 # dask-cuda pins its own distributed, so its tests have an environment of their own.
 collect_ignore = [] if find_spec("dask_cuda") else ["test_dask_cuda.py"]
@@ -46,13 +45,8 @@ def tls(lab):
 
 @pytest.fixture(scope="session")
 def driver(tmp_path_factory):
-    """The folder of the stand-ins for NVML and the CUDA driver."""
     need("gcc")
-    folder = tmp_path_factory.mktemp("driver")
-    for name, source in (("libnvidia-ml.so.1", "nvml.c"), ("libcuda.so.1", "cuda.c")):
-        flags = ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name]
-        subprocess.run(["gcc", *flags, ROOT / "tests/standins/gpu" / source, "-ldl"], check=True)
-    return folder
+    return build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture

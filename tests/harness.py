@@ -42,6 +42,14 @@ def need(*programs, root=False, have=True, what=""):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
 
 
+def build_driver(folder):
+    """Build the stand-ins for NVML and the CUDA driver."""
+    for name, source in (("libnvidia-ml.so.1", "nvml.c"), ("libcuda.so.1", "cuda.c")):
+        flags = ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name]
+        subprocess.run(["gcc", *flags, ROOT / "tests/standins/gpu" / source, "-ldl"], check=True)
+    return folder
+
+
 def free_port():
     """Below the range that the kernel hands out, so that it stays free."""
     while True:

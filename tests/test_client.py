@@ -5,10 +5,11 @@ import shlex
 import subprocess
 
 import pytest
+from distributed import get_worker
+
 from dask_agent import requires, submit_with_growing_memory
 from dask_agent.client.jobs import LSFJob, SLURMJob
 from dask_agent.plan.resources import parse_resources
-from distributed import get_worker
 
 
 @pytest.mark.parametrize(
@@ -39,8 +40,8 @@ def test_models(product, model):
 
 def test_requires():
     assert requires(gpu_memory="20GB", compute_capability=8, memory="8GB", site="lab-2", db=2) == {
-        **{"GPU": 1, "GPU_MEMORY": 20e9, "GPU_CC_8_0": 1},
-        **{"MEMORY": 8e9, "SITE_LAB_2": 1, "db": 2},
+        "GPU": 1, "GPU_MEMORY": 20e9, "GPU_CC_8_0": 1,
+        "MEMORY": 8e9, "SITE_LAB_2": 1, "db": 2,
     }
 
 

@@ -8,6 +8,7 @@ import zlib
 
 import dask.config
 import pytest
+
 from dask_agent.config.blobs import pack
 from harness import on_worker
 

@@ -5,11 +5,12 @@ import re
 
 import dask.config
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
 from dask_agent import config_env
 from dask_agent.config.layers import receive
 from harness import on_worker
-from hypothesis import given
-from hypothesis import strategies as st
 
 PRE_SPAWN = "distributed.nanny.pre-spawn-environ"
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from dask_cuda.cli import worker as their_command
+
 from harness import on_worker, until, workers
 from test_worker_flags import PRELOAD, cli, spellings
 

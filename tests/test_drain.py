@@ -8,6 +8,7 @@ import time
 
 import pytest
 from distributed import wait
+
 from harness import LOCAL, gated_task, hold_gil, on_worker, stays, until, workers
 
 ANYWHERE = {"allow_other_workers": True}

@@ -8,6 +8,7 @@ import zipfile
 import psutil
 import pytest
 from distributed import Environ, NannyPlugin, PipInstall, UploadDirectory
+
 from harness import LOCAL, on_worker, until
 
 

@@ -6,8 +6,9 @@ import warnings
 from importlib.util import find_spec
 
 import pytest
-from dask_agent import requires
 from distributed import get_worker
+
+from dask_agent import requires
 from harness import LOCAL, on_worker, stays, until, workers
 
 pytestmark = pytest.mark.skipif(bool(find_spec("dask_cuda")), reason="needs dask-cuda to be absent")
@@ -129,7 +130,7 @@ def test_tasks_ask_for_gpus_by_name(lab, scheduler, client, gpus):
     assert where(site="lab-2", card="none at all") == {("cpu", "")}
     naps = client.map(
         lambda _: __import__("time").sleep(600), range(3), resources=requires(site="lab-2")
-    )  # noqa: F841
+    )
     until(lambda: 3 in client.run(lambda dask_worker: dask_worker.state.executing_count).values())
 
 

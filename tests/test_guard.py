@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+
 from harness import LOCAL, free_port, hold_gil, need, on_worker, until, workers
 
 

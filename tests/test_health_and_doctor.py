@@ -3,6 +3,7 @@
 import signal
 
 from distributed.security import Security
+
 from harness import LOCAL, free_port, hold_gil, until
 
 

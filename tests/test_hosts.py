@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+
 from harness import AGENT, ROOT, until
 from hosts import Hosts
 from test_slurm import PRELUDE

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+
 from harness import LOCAL, ROOT, free_port, need, until
 
 pytestmark = [pytest.mark.xdist_group("image"), pytest.mark.timeout(900)]

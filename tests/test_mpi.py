@@ -1,6 +1,7 @@
 """Under a real Open MPI."""
 
 import pytest
+
 from harness import need, workers
 
 MPIRUN = [

@@ -5,6 +5,7 @@ import socket
 import time
 
 import pytest
+
 from harness import LOCAL, free_port, stays, workers
 
 

@@ -10,6 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from dask.utils import parse_timedelta
+from distributed.deploy.utils import nprocesses_nthreads
+from hypothesis import given
+from hypothesis import strategies as st
+
 from dask_agent.cli import commands, spec, takeover
 from dask_agent.config import blobs
 from dask_agent.config.settings import duration
@@ -20,9 +24,6 @@ from dask_agent.plan import report, sizes
 from dask_agent.plan.build import build_plan
 from dask_agent.plan.resources import parse_resources
 from dask_agent.plan.share import cpu_share, memory_share
-from distributed.deploy.utils import nprocesses_nthreads
-from hypothesis import given
-from hypothesis import strategies as st
 
 
 def soup(*pieces):

@@ -9,6 +9,7 @@ import urllib.request
 import psutil
 import pytest
 from distributed import Client
+
 from harness import ROOT, until
 
 WAIT = """

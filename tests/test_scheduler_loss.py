@@ -6,6 +6,7 @@ import time
 
 import psutil
 import pytest
+
 from harness import LOCAL, gated_task, hold_gil, on_worker, stays, until, workers
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+
 from dask_agent.detect.host import Ancestor, Host
 from dask_agent.detect.platforms import detect_task
 from dask_agent.plan.build import build_plan

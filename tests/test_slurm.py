@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+
 from harness import ROOT, Lab, need, until
 from hosts import Slurm
 

@@ -10,6 +10,7 @@ import sys
 import dask.config
 import pytest
 import yaml
+
 from harness import LOCAL, ROOT, free_port, need, on_worker, workers
 
 ENTRYPOINT = ROOT / "entrypoint.sh"

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import tenacity
+
 from dask_agent.plan.model import Brief
 from dask_agent.runtime.retries import longest_pause, retrying
 from dask_agent.runtime.walltime import lead_time

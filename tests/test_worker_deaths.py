@@ -8,6 +8,7 @@ import subprocess
 import psutil
 import pytest
 from distributed import KilledWorker
+
 from harness import AGENT, LOCAL, free_port, hold_gil, need, on_worker, until, workers
 
 

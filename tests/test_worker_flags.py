@@ -5,9 +5,10 @@ import sys
 import urllib.request
 
 import pytest
-from dask_agent.cli.commands import cli
 from distributed import WorkerPlugin
 from distributed.cli import dask_worker
+
+from dask_agent.cli.commands import cli
 from harness import LOCAL, free_port, on_worker, until, workers
 
 

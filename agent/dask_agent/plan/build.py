@@ -70,7 +70,7 @@ def build_plan(request: Request, host: Host) -> Plan:
             "class": layout.cls,
             "threads each": layout.nthreads,
             "memory each": Sourced(
-                format_bytes(limit.value) if limit.value else "any", limit.source
+                format_bytes(limit.value) if limit.value else "none", limit.source
             ),
         }
         if task.platform in CONTAINERS and share.cpus.source == "CPU affinity":

@@ -20,7 +20,7 @@ def summary(plan: Plan) -> list[str]:
         first = plan.workers[0]
         lines.append(
             f"starting {count(len(plan.workers), 'worker')} ({first.cls}), each with "
-            f"{count(first.nthreads, 'thread')} and {values['memory each'].value} of memory"
+            f"{count(first.nthreads, 'thread')} and a memory limit of {values['memory each'].value}"
         )
     return lines + plan.notes
 

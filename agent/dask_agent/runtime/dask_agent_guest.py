@@ -72,4 +72,4 @@ def dask_setup(worker: Any) -> None:
 
 def dask_teardown(worker: Any) -> None:
     guest = worker.dask_agent_guest
-    guest.send("left", name=guest.name, dismissed=guest.dismissed)
+    guest.send("left", name=guest.name, dismissed=guest.dismissed and not worker.lifetime_restart)

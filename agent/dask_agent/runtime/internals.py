@@ -48,6 +48,8 @@ def replace_nanny_processes(process_class: type) -> None:
     module.get_mp_context = lambda: SimpleNamespace(Queue=PipeQueue)
     module.enable_proctitle_on_children = lambda: None  # the template has, and is their parent
     module.WorkerProcess._init_msg_interval = 0.01
+    # Unregistering a dead worker is the link's job, and restarting it the supervisor's decision.
+    module.Nanny._on_worker_exit_sync = lambda self, exitcode: None
 
 
 def split_worker_target(target: "partial[None]") -> tuple["partial[None]", list[str], list[int]]:
@@ -76,9 +78,9 @@ class RegistrationHook(Worker):
         await self.register(super()._register_with_scheduler)
 
 
-def set_memory_limit(limit: int) -> None:
+def allow_memory(limit: int) -> None:
     """Dask caps limits by its own reading of cgroups, which takes `memory.low` for a ceiling."""
-    distributed.system.MEMORY_LIMIT = limit
+    distributed.system.MEMORY_LIMIT = max(distributed.system.MEMORY_LIMIT, limit)
 
 
 def teach_dask_cuda(gpu: Gpu, affinity: tuple[int, ...], **others: object) -> None:

@@ -38,17 +38,33 @@ class Nanny(distributed.Nanny):
         self.slot, self.forker = slot, forker
         self.preloads = StrictPreloads(list(self.preloads))
         self.planned_env = dict(self.env)
-        self.starts = 0
+        self.latest: ForkedProcess | None = None
         self.permits = asyncio.Semaphore(1)
         self.one_at_a_time = asyncio.Lock()
-        self.closing: asyncio.Task[Any] | None = None
+        self.errand: asyncio.Task[Any] | None = None
+        self.handlers["kill"] = self.kill_and_await_successor
         obey(channel, self)
 
+    async def kill_and_await_successor(self, **kwargs: Any) -> None:
+        """`client.restart` looks for the new worker as soon as this returns, then every 0.2 s."""
+        await self.kill(**kwargs)
+        for _ in range(50):
+            if not self.process or self.process.status == Status.running:
+                break
+            await asyncio.sleep(0.01)
+
     def on_start(self) -> None:
+        async def start_after(predecessor: "ForkedProcess | None") -> None:
+            if predecessor:
+                await predecessor.join()
+            with suppress(Exception):  # the supervisor sees the new worker's exit
+                await self.instantiate()
+
         self.permits.release()
+        self.errand = asyncio.create_task(start_after(self.latest))
 
     def on_close(self) -> None:
-        self.closing = asyncio.create_task(self.close(reason="dask-agent-stop"))
+        self.errand = asyncio.create_task(self.close(reason="dask-agent-stop"))
 
     async def instantiate(self) -> Status:
         async with self.one_at_a_time:
@@ -74,8 +90,7 @@ class ForkedProcess:
         nanny = _starting.get()
         target, queues, fds = internals.split_worker_target(self.target)
         added = dict(nanny.env.items() - nanny.planned_env.items())
-        pristine = not (nanny.starts or nanny.plugins or nanny.preloads)
-        nanny.starts += 1
+        pristine = not (nanny.latest or nanny.plugins or nanny.preloads)
         inheritance = Inheritance.of_this_process(
             added, self.daemon, pristine, pickle.dumps(target), queues
         )
@@ -86,6 +101,7 @@ class ForkedProcess:
         writer.write(pickle.dumps(inheritance))
         self.pid = json.loads(await reader.readline())["pid"]
         self.watching = asyncio.create_task(self._watch(reader, writer))
+        nanny.latest = self
 
     async def _watch(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -142,7 +158,7 @@ async def _attend(plan: Plan, slot: int, address: str, forker: socket.socket) ->
             cut_off = isinstance(error.__cause__, CommClosedError) or "connect to" in str(
                 error.__cause__
             )
-            if not (nanny.starts or cut_off):
+            if not (nanny.latest or cut_off):
                 raise
             failure = f"could not start ({error.__cause__})"
     await nanny.finished()

@@ -20,7 +20,7 @@ _IMPORTED_LATE = ("dask.multiprocessing", "distributed.counter", "encodings.idna
 def warm_up(plan: Plan) -> None:
     # Importing distributed has brought back the defaults that were erased.
     dask.config.set({name: dask.config.get(name, config=plan.config) for name in NAMED_MAPS})
-    internals.set_memory_limit(plan.share.memory.value)
+    internals.allow_memory(plan.share.memory.value)
     enable_proctitle_on_children()
     hide_secrets_in_logs()
     get_versions()

@@ -15,7 +15,7 @@ from dask_agent.channel import Channel
 from dask_agent.config.layers import CARRIERS, CLIENT_ONLY, dotted
 from dask_agent.exits import Failure
 from dask_agent.plan.model import CUDA_CLASS, DEFAULT_CLASS, Plan
-from dask_agent.runtime import cuda
+from dask_agent.runtime import cuda, internals
 from dask_agent.runtime.managed import Duties, Managed
 from dask_agent.runtime.reporting import reporting
 from dask_agent.runtime.serving import hide_secrets_in_logs, run_loop
@@ -47,6 +47,7 @@ def make_worker(
         for key in list(dask.config.config):
             if dotted((key,)) in (*CLIENT_ONLY, *CARRIERS):
                 del dask.config.config[key]
+        internals.allow_memory(duties.planned.memory_limit)
         if gpu := duties.planned.gpu:
             os.sched_setaffinity(0, duties.planned.affinity)
             if duties.planned.cls == CUDA_CLASS:

@@ -156,6 +156,7 @@ class Slots(Watchdog):
     def on_joined(self, slot: int, address: str) -> None:
         joiner = self.slots[slot]
         if joiner.phase is not Phase.STARTING:
+            self.kill(joiner)  # dismissed on its way, and must not be given a sibling's data
             return
         joiner.phase, joiner.address = Phase.JOINED, address
         self.cancel(f"slot-{slot}")
