@@ -81,7 +81,8 @@ def run(rig, program):
     cluster = "LocalCluster(n_workers=8, threads_per_worker=1, host='127.0.0.1')" * (
         program is STOCK
     )
-    code = f"from distributed import *\nif __name__ == '__main__':\n Client({cluster}).submit(abs, 1).result()"
+    code = "from distributed import *\nif __name__ == '__main__':\n"
+    code += f"    Client({cluster}).submit(abs, 1).result()"
     agent = ["dask-agent", "run", "--nworkers", 8, "--nthreads", 1, "--"] * (program is OURS)
     return {"start to exit (s)": rig.timed(*agent, "python", rig.write("script.py", code))}
 

@@ -42,7 +42,7 @@ class Rig(Lab):
         }
 
     def wait_for(self, count, but=(), registered=False):
-        """The time at which `count` workers are running, or only registered, taken on the scheduler."""
+        """The time at which `count` workers are running, or registered at all."""
 
         async def watch(dask_scheduler):
             import asyncio

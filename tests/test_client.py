@@ -40,8 +40,12 @@ def test_models(product, model):
 
 def test_requires():
     assert requires(gpu_memory="20GB", compute_capability=8, memory="8GB", site="lab-2", db=2) == {
-        "GPU": 1, "GPU_MEMORY": 20e9, "GPU_CC_8_0": 1,
-        "MEMORY": 8e9, "SITE_LAB_2": 1, "db": 2,
+        "GPU": 1,
+        "GPU_MEMORY": 20e9,
+        "GPU_CC_8_0": 1,
+        "MEMORY": 8e9,
+        "SITE_LAB_2": 1,
+        "db": 2,
     }
 
 

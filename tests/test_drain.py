@@ -87,7 +87,7 @@ def test_preemptions_never_fail_a_healthy_task(lab, scheduler, client):
 
 def test_waiting_tasks_go_back_at_once(lab, scheduler, client, peer):
     agent = lab.worker(scheduler, "--nthreads", 1, "--name", "w", "--grace", 60)
-    running = gated_task(client, lab)  # noqa: F841
+    _running = gated_task(client, lab)
     waiting = client.submit(sum, [1, 2], workers=["w"], **ANYWHERE)
     until(lambda: len(*client.processing().values()) == 2)
     agent.signal(signal.SIGUSR1)
@@ -108,11 +108,21 @@ def test_a_gigabyte_with_some_on_disk(lab, scheduler, client, peer):
 
 def test_whole_cluster_stops_promptly(lab, scheduler, client):
     agents = [lab.worker(scheduler, "--grace", 600) for _ in range(2)]
-    held = client.scatter([1, 2, 3, 4], broadcast=True), hold(client, lab)  # noqa: F841
-    running = [gated_task(client, lab, workers=[address]) for address in client.nthreads()]  # noqa: F841
+    _held = client.scatter([1, 2, 3, 4], broadcast=True), hold(client, lab)
+    _running = [gated_task(client, lab, workers=[address]) for address in client.nthreads()]
     for agent in agents:
         agent.signal_all(signal.SIGTERM)
     assert any("could not move" in line for line in [agent.exits(0, within=15) for agent in agents])
+
+
+def test_copy_on_another_leaving_worker_does_not_count(lab, scheduler, client, peer):
+    agents = [lab.worker(scheduler, "--nworkers", 2) for _ in range(2)]
+    values = client.scatter([1, 2, 3, 4], broadcast=True)
+    peer()
+    for agent in agents:
+        agent.signal(signal.SIGTERM)
+    assert all("nothing lost" in agent.exits(0) for agent in agents)
+    assert client.gather(values) == [1, 2, 3, 4]
 
 
 def test_peer_without_room_is_waited_for(lab, scheduler, client, peer):
@@ -166,7 +176,7 @@ def test_data_beside_an_actor_moves(lab, scheduler, client, peer):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_scheduler_goes_in_mid_drain(lab, scheduler, client, peer, number):
     agent = lab.worker(scheduler, "--name", "w", "--grace", 5)
-    running = gated_task(client, lab)  # noqa: F841
+    _running = gated_task(client, lab)
     peer()
     agent.signal(signal.SIGTERM)
     draining(client, "w")
@@ -179,7 +189,7 @@ def test_second_ctrl_c_cuts_a_drain_short(lab, scheduler, client, peer):
     terminal, tty = pty.openpty()
     command = ["dask-agent", "worker", scheduler.address, *LOCAL, "--name", "w", "--grace", 600]
     agent = lab.start("setsid", "--ctty", *command, stdin=tty, start_new_session=False)
-    running = gated_task(client, lab)  # noqa: F841
+    _running = gated_task(client, lab)
     peer()
     os.write(terminal, b"\x03")
     draining(client, "w")

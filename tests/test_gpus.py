@@ -128,7 +128,7 @@ def test_tasks_ask_for_gpus_by_name(lab, scheduler, client, gpus):
     assert where(gpu="a10") == where(compute_capability=8.1) == {("w-0", "GPU-00000000")}
     assert where(compute_capability=8.0) <= {("w-0", "GPU-00000000"), ("w-1", "GPU-00000002")}
     assert where(site="lab-2", card="none at all") == {("cpu", "")}
-    naps = client.map(
+    _naps = client.map(
         lambda _: __import__("time").sleep(600), range(3), resources=requires(site="lab-2")
     )
     until(lambda: 3 in client.run(lambda dask_worker: dask_worker.state.executing_count).values())

@@ -35,7 +35,7 @@ def test_an_open_port_is_not_a_join(lab):
 def test_scheduler_lost_or_frozen(lab, scheduler, client, number):
     command = ["dask", "worker", scheduler.address, *LOCAL]
     agent = lab.agent("guard", "--death-timeout", 8, "--stall-timeout", 5, "--", *command)
-    stuck = hold_gil(client, lab)  # noqa: F841
+    _stuck = hold_gil(client, lab)
     scheduler.signal(number)
     agent.exits(11)
     scheduler.kill()

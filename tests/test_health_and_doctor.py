@@ -20,7 +20,7 @@ def test_health(lab):
 
     assert health()[0] == 1 and "Connection refused" in health()[1] and health("--live")[0] == 0
     scheduler = lab.scheduler(port=port)
-    stuck = hold_gil(lab.client(scheduler), lab)  # noqa: F841
+    _stuck = hold_gil(lab.client(scheduler), lab)
     assert health()[0] == 0
     scheduler.kill()
     until(lambda: health()[0] == 1)

@@ -13,7 +13,7 @@ from harness import LOCAL, gated_task, hold_gil, on_worker, stays, until, worker
 @pytest.mark.parametrize("task", [None, gated_task, hold_gil])
 def test_killed_scheduler(lab, scheduler, client, task):
     agent = lab.worker(scheduler, "--death-timeout", 4)
-    running = task and task(client, lab)  # noqa: F841
+    _running = task and task(client, lab)
     killed = time.monotonic()
     scheduler.kill()
     assert "lost the scheduler" in agent.exits(11, within=10)
@@ -42,7 +42,7 @@ def test_restarted_scheduler_is_joined_with_fresh_workers(lab, tls, trust):
     agent = lab.agent("worker", *ours[trust], *LOCAL, "--nworkers", 2).logs("2 workers joined")
     client = lab.client(scheduler, **security)
     old = set(client.run(os.getpid).values())
-    stuck = hold_gil(client, lab)  # noqa: F841
+    _stuck = hold_gil(client, lab)
     scheduler.kill()
     scheduler = lab.scheduler(*theirs.get(trust, []), port=0 if trust == "file" else scheduler.port)
     agent.logs("2 workers joined", times=2)
@@ -63,7 +63,7 @@ def test_frozen_scheduler_keeps_its_workers_and_their_data(lab, scheduler, clien
 @pytest.mark.parametrize("task", [None, hold_gil])
 def test_frozen_scheduler_ends_the_agent_after_the_stall_timeout(lab, scheduler, client, task):
     agent = lab.worker(scheduler, "--stall-timeout", 5)
-    running = task and task(client, lab)  # noqa: F841
+    _running = task and task(client, lab)
     frozen = time.monotonic()
     scheduler.signal(signal.SIGSTOP)
     assert "has not answered for 5 s" in agent.exits(11)
@@ -93,14 +93,14 @@ def test_suspended_job_goes_on(lab, scheduler, client):
 @pytest.mark.parametrize("flags", [["--nworkers", 2], ["--no-nanny"]])
 def test_shutdown(lab, scheduler, client, flags):
     agent = lab.worker(scheduler, *flags)
-    running = gated_task(client, lab)  # noqa: F841
+    _running = gated_task(client, lab)
     scheduler.signal(signal.SIGTERM)
     assert "the scheduler shut down" in agent.exits(0, within=15)
 
 
 def test_shutdown_is_believed_from_one_worker_while_another_is_stuck(lab, scheduler, client):
     agent = lab.worker(scheduler, "--nworkers", 2)
-    stuck = hold_gil(client, lab)  # noqa: F841
+    _stuck = hold_gil(client, lab)
     scheduler.signal(signal.SIGTERM)
     assert "the scheduler shut down" in agent.exits(0, within=15)
 

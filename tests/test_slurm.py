@@ -53,6 +53,12 @@ def script(lab, slurm, code):
     return lab.start(*slurm.head, sys.executable, lab.write("client.py", PRELUDE + code))
 
 
+def sbatch(lab, slurm, *args):
+    """Run a job to its end. `sbatch --wait` polls too seldom."""
+    assert lab.start(*slurm.head, "sbatch", *args).popen.wait() == 0
+    until(lambda: not slurm.jobs())
+
+
 def plans(lab, slurm, *options, flags="", env=None):
     line = f"dask-agent plan --json {flags} >plan-$SLURM_PROCID.json"
     lab.start(*slurm.head, "srun", *options, "sh", "-c", line, env=env).exits(0)
@@ -93,7 +99,7 @@ def test_batch_script_submitted_from_a_step_ignores_what_leaks_in(lab, slurm):
 
 def test_array_elements_get_their_own_names(lab, slurm):
     line = "dask-agent plan --json --name w >plan-$SLURM_ARRAY_TASK_ID.json"
-    lab.start(*slurm.head, "sbatch", "-W", "--array=3-4", "--wrap", line).exits(0)
+    sbatch(lab, slurm, "--array=3-4", "--wrap", line)
     names = {
         json.loads(path.read_text())["workers"][0]["name"] for path in lab.folder.glob("plan-*")
     }
@@ -105,7 +111,7 @@ def test_mpirun_inside_a_job(lab, slurm):
     line = (
         "mpirun --allow-run-as-root sh -c 'dask-agent plan --json >plan-$OMPI_COMM_WORLD_RANK.json'"
     )
-    lab.start(*slurm.head, "sbatch", "-W", "-N2", "-n4", "--mem=3000", "--wrap", line).exits(0)
+    sbatch(lab, slurm, "-N2", "-n4", "--mem=3000", "--wrap", line)
     tasks = [json.loads(path.read_text()) for path in lab.folder.glob("plan-*")]
     found = [worker for plan in tasks for worker in plan["workers"]]
     assert {(plan["platform"], plan["batch_system"]) for plan in tasks} == {("openmpi", "slurm")}
@@ -115,9 +121,13 @@ def test_mpirun_inside_a_job(lab, slurm):
 
 def test_the_sbatch_example(lab, slurm):
     shutil.copytree(ROOT / "examples", lab.folder, dirs_exist_ok=True)
-    lab.start(*slurm.head, "sbatch", "-W", "job.sbatch").exits(0)
+    sbatch(lab, slurm, "job.sbatch")
     [output] = lab.folder.glob("slurm-*.out")
     assert output.read_text().count("files, on 6 workers") == 1
+    assert (
+        "the command exited with status 0" in output.read_text()
+        and "error" not in output.read_text()
+    )
     assert not list((lab.folder / ".dask-agent").iterdir()) and not list(lab.scratch.iterdir())
 
 

@@ -77,7 +77,7 @@ def test_memory_limit_restarts_the_worker(lab, scheduler, client):
     def hog():
         import time
 
-        held = b"x" * 500_000_000  # noqa: F841
+        _held = b"x" * 500_000_000
         time.sleep(600)
 
     with pytest.raises(KilledWorker):
@@ -102,7 +102,7 @@ def test_nothing_survives_a_killed_agent(lab, scheduler, client, fork):
         client, lambda: subprocess.Popen(["sleep", "600"], start_new_session=True).pid
     )
     assert stray in [process.pid for process in agent.tree()]
-    stuck = hold_gil(client, lab)  # noqa: F841
+    _stuck = hold_gil(client, lab)
     agent.signal(signal.SIGKILL)
     until(lambda: not agent.tree() and not list(lab.scratch.iterdir()), timeout=10)
 

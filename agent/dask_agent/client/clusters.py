@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import dask.config
@@ -23,7 +22,7 @@ class WholeJobs(Adaptive):
         over = jobs > 1 and jobs * size > self.maximum and (jobs - 1) * size >= self.minimum
         return (jobs - over) * size
 
-    async def scale_down(self, workers: Iterable[str]) -> None:
+    async def scale_down(self, workers: Any) -> None:
         """Among pending jobs Dask picks workers at random, which could cancel every one."""
         names = list(workers)
         jobs = list(dict.fromkeys(map(self.cluster.job_of, names)))
@@ -57,8 +56,8 @@ class AgentCluster(dask_jobqueue.JobQueueCluster):  # type: ignore[misc]
             math.ceil((cores or 0) / (job.worker_cores * self.nodes)),
         )
         if (excess := len(self.worker_spec) - jobs) > 0:
-            running = self._running_jobs()
-            for name in sorted(reversed(self.worker_spec), key=running.__contains__)[:excess]:
+            running, newest_first = self._running_jobs(), list(self.worker_spec)[::-1]
+            for name in sorted(newest_first, key=running.__contains__)[:excess]:
                 del self.worker_spec[name]
         return super().scale(jobs=jobs)
 

@@ -104,19 +104,24 @@ class Drain:
                 )
 
     async def _step(self) -> None:
-        present = await self.ask("ncores", workers=list(self.leavers))
-        for address in self.leavers.keys() - present.keys():
-            self.channel.send("drained", slot=self.leavers.pop(address).slot, tally={"cut_off": 1})
-        running, peers = await self._peers()
+        leavers = dict(self.leavers)  # more may be added while we wait for answers
+        present = await self.ask("ncores", workers=list(leavers))
+        for address in leavers.keys() - present.keys():
+            del self.leavers[address]
+            self.channel.send("drained", slot=leavers.pop(address).slot, tally={"cut_off": 1})
+        taking_tasks = set(await self.ask("ncores_running"))
+        running = taking_tasks - self._going()
+        peers = running or await self._short_of_room()
         staying = await self._staying(peers)
         at_risk: dict[str, set[Any]] = {}
-        for address, leaver in list(self.leavers.items()):
+        for address, leaver in leavers.items():
             if leaver.deadline is None and leaver.look_at > time.monotonic():
                 continue
             if leaver.mode == "warning" and not staying:
                 self._resume(address, leaver)
                 continue
-            quiet = leaver.quiet_since is not None  # before the look, or a last result is missed
+            # Once the scheduler knows that it is leaving, no other agent will count on its copies.
+            settled = leaver.quiet_since is not None and address not in taking_tasks
             keys = await self._keys_at_risk(address, peers)
             leaver.was_at_risk |= keys
             movable = {key for key in keys if str(key) not in leaver.actors}
@@ -129,24 +134,23 @@ class Drain:
             elif leaver.deadline is None:
                 self._pause(leaver)
                 self.wake.set()
-            elif (quiet and not movable) or _overdue(leaver) or (not peers and _gives_up(leaver)):
-                await self._remove(address, leaver, keys, recheck=bool(running and not quiet))
+            elif (settled and not movable) or _overdue(leaver) or (not peers and _gives_up(leaver)):
+                await self._remove(address, leaver, keys, recheck=bool(running and not settled))
             else:
                 at_risk[address] = movable
         if at_risk and running:
             self._copy(at_risk, running)
 
-    async def _peers(self) -> tuple[set[str], set[str]]:
-        """Those that can take data now, and those plus any that may once they have spilled."""
-        leaving = {address for address, one in self.leavers.items() if one.deadline is not None}
-        idle = {address for address, one in self.leavers.items() if one.mode == "idle"}
-        running = set(await self.ask("ncores_running")) - leaving - idle
-        if running or not set(await self.ask("ncores")) - leaving - idle:
-            return running, running
+    def _going(self) -> set[str]:
+        return {a for a, one in self.leavers.items() if one.deadline or one.mode == "idle"}
+
+    async def _short_of_room(self) -> set[str]:
+        """Peers that have paused, and may take data once they have spilled."""
+        if not set(await self.ask("ncores")) - self._going():
+            return set()
         workers = (await self.ask("identity"))["workers"]
-        return running, {
-            a for a, worker in workers.items() if worker["status"] == "paused"
-        } - leaving
+        usable = {a for a, worker in workers.items() if worker["status"] in ("paused", "running")}
+        return usable - self._going()
 
     async def _staying(self, peers: set[str]) -> set[str]:
         """A warning reaches all tasks of a job, which must not take each other for staying."""
@@ -165,7 +169,8 @@ class Drain:
     async def _keys_at_risk(self, address: str, peers: set[str]) -> set[Any]:
         keys = (await self.ask("has_what", workers=[address]))[address]
         holders = await self.ask("who_has", keys=keys) if keys else {}
-        return {key for key, who in holders.items() if who and peers.isdisjoint(who)}
+        safe = peers - self._going() - {address}
+        return {key for key, who in holders.items() if who and safe.isdisjoint(who)}
 
     def _copy(self, at_risk: dict[str, set[Any]], running: set[str]) -> None:
         """Start a round of copying, unless one is under way between the same workers."""
@@ -200,7 +205,9 @@ class Drain:
         record = await self.reached.line.removal_record(address)
         tally = {
             "moved": len(leaver.was_at_risk - at_risk),
-            "results": len(record.get("lost-computed-tasks", at_risk)),
+            "results": len(
+                set(map(str, record.get("lost-computed-tasks", at_risk))) - leaver.actors
+            ),
             "scattered": len(record.get("lost-scattered-tasks", ())),
             "actors": len(leaver.actors),
             "tasks": len(record.get("processing-tasks", ())),
