@@ -32,7 +32,9 @@ def footprint(agent):
     supervisor = psutil.Process(agent.pid)
     lasting = [supervisor, *supervisor.children()]
     lasting.append(min(lasting[1].children(), key=psutil.Process.create_time))  # the link
-    return [(one.num_fds(), round(one.memory_info().rss / 2**20, 1)) for one in lasting], len(agent.tree())
+    return [(one.num_fds(), round(one.memory_info().rss / 2**20, 1)) for one in lasting], len(
+        agent.tree()
+    )
 
 
 def soak(rig, minutes):
@@ -44,7 +46,9 @@ def soak(rig, minutes):
         return scheduler, rig.client(scheduler)
 
     def new_agent():
-        return rig.agent("worker", "--scheduler-file", "s.json", "--nworkers", 2, *LOCAL).logs("joined t")
+        return rig.agent("worker", "--scheduler-file", "s.json", "--nworkers", 2, *LOCAL).logs(
+            "joined t"
+        )
 
     scheduler, client = new_scheduler()
     lasting, *passing = (new_agent() for _ in range(3))

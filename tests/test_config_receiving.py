@@ -163,6 +163,11 @@ def test_yaml_as_people_save_it(lab, encoding):
     }
 
 
+def test_quoted_numbers_and_switches(lab):
+    lab.write("c.yaml", 'distributed: {worker: {daemon: "false", memory: {target: "0.5"}}}')
+    assert [value for value, _ in show(lab, "--config", "c.yaml").values()] == [False, 0.5]
+
+
 BOMB = "v1." + base64.urlsafe_b64encode(zlib.compress(b" " * (60 << 20))).decode()
 LAUGHS = "a0: &a0 {x: 1}\n" + "".join(
     f"a{n}: &a{n} {{{', '.join(f'k{k}: *a{n - 1}' for k in range(9))}}}\n" for n in range(1, 12)

@@ -24,14 +24,19 @@ def blocks(language):
 
 
 def reference():
-    takers = {name: commands.cli.commands[name] for name in ("worker", "run", "scheduler", "guard", "doctor")}
+    takers = {
+        name: commands.cli.commands[name]
+        for name in ("worker", "run", "scheduler", "guard", "doctor")
+    }
     lines = []
     for title, group in groupby([*flags.WORKER, *flags.RUN], lambda flag: flag.group):
         if title:
             lines += ["", f"## {title}", "", "| Flag | Does | In |", "|---|---|---|"]
             for flag in group:
                 spelling = " / ".join(flag.opts + flag.secondary_opts) + f" {flag.metavar or ''}"
-                where = ", ".join(name for name, command in takers.items() if flag in command.params)
+                where = ", ".join(
+                    name for name, command in takers.items() if flag in command.params
+                )
                 lines.append(f"| `{spelling.strip()}` | {flag.help} | {where} |")
     return "\n".join(lines) + "\n"
 
@@ -72,7 +77,9 @@ def test_commands(lab, gpus, line):
     own = args[: args.index("--")] if "--" in args else args
     if name == "scheduler":
         name, own = "dask-scheduler", args
-    assert lab.plan(*([] if name in commands.cli.commands else [name]), *own, env=gpus("gpu"))["values"]
+    assert lab.plan(*([] if name in commands.cli.commands else [name]), *own, env=gpus("gpu"))[
+        "values"
+    ]
 
 
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[0])

@@ -257,6 +257,14 @@ def test_lifetime_finishes_the_task_and_hands_over(lab, scheduler, client, peer)
     assert future.result() == "done" and runs() == 1
 
 
+def test_lone_worker_past_its_lifetime_still_delivers_its_task(lab, scheduler, client):
+    agent = lab.worker(scheduler, "--lifetime", "3s", "--name", "w", "--grace", 60)
+    future, gate, _ = gated_task(client, lab)
+    draining(client, "w")
+    gate.touch()
+    assert future.result(30) == "done" and "could not move 1 result" in agent.exits(0)
+
+
 def test_lifetime_restart(lab, scheduler, client, peer):
     peer()
     agent = lab.worker(scheduler, "--lifetime", "2s", "--lifetime-restart", "--name", "w")
@@ -301,3 +309,14 @@ def test_extended_limit_is_noticed(lab, scheduler, peer):
     agent = lab.worker(scheduler, env=slurm_job(lab, 6, "1-00:00:00"))
     until((lab.folder / "asked").exists)
     stays(lambda: agent.alive, 3)
+
+
+def test_only_the_first_task_asks_slurm_for_the_end(lab, scheduler, client, peer):
+    job = slurm_job(lab, 0, "$(( $(cat end) - $(date +%s) )) | sed 's/ / 0:/2'")
+    del job["SLURM_JOB_END_TIME"]
+    peer()
+    lab.write("end", str(round(time.time() + 16)))
+    step = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
+    agents = [lab.worker(scheduler, env=job | step | {"SLURM_PROCID": rank}) for rank in "120"]
+    assert all("the job ends in" in agent.exits(0) for agent in agents)
+    assert len((lab.folder / "asked").read_text()) == 2  # at the start, and again near the end

@@ -129,3 +129,31 @@ def test_the_command_does_not_start_without_its_workers(lab):
     agent = run(lab, "print('began')", "--preload", "missing.py")
     agent.exits(13)
     assert "began" not in agent.log
+
+
+def task_of_two(rank):
+    return {
+        "PMI_RANK": str(rank),
+        "PMI_SIZE": "2",
+        "MPI_LOCALRANKID": str(rank),
+        "MPI_LOCALNRANKS": "2",
+    }
+
+
+def test_what_a_killed_run_left_is_not_believed(lab):
+    code = "import distributed as d; print(len(d.Client().nthreads()), 'in')"
+    killed = run(lab, "pass", env=task_of_two(0)).logs("joined t")
+    killed.signal_all(signal.SIGSTOP)
+    killed.kill()
+    lab.write(".dask-agent/mpich/left.1", "")
+    other = run(lab, code, env=task_of_two(1)).logs("waiting for the scheduler")
+    first = run(lab, code, env=task_of_two(0))
+    first.exits(0), other.exits(0)
+    assert "2 in\n" in first.log and not list((lab.folder / ".dask-agent").iterdir())
+
+
+def test_other_tasks_end_when_the_first_is_killed_whole(lab):
+    other, first = (run(lab, WAIT, env=task_of_two(rank)) for rank in (1, 0))
+    first.logs("ready at").signal_all(signal.SIGSTOP)
+    first.kill()
+    other.exits(11, within=15)

@@ -126,6 +126,17 @@ def test_evicted_worker_comes_back_and_its_sibling_is_untouched(lab, scheduler, 
     assert workers(client)["w-1"]["pid"] == before["w-1"]["pid"]
 
 
+@pytest.mark.parametrize("nanny", ["--nanny", "--no-nanny"])
+def test_worker_stuck_past_the_schedulers_ttl_is_replaced(lab, nanny):
+    scheduler = lab.scheduler(env={"DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "1s"})
+    client = lab.client(scheduler)
+    agent = lab.worker(scheduler, nanny)
+    stuck = hold_gil(client, lab, seconds=9)
+    until(lambda: "failed to heartbeat" in scheduler.log)
+    stuck.cancel()
+    agent.logs("1 worker joined", times=2)
+
+
 def test_a_healthy_agent_asks_the_scheduler_nothing(lab, scheduler, client):
     lab.worker(scheduler, "--nworkers", 2, "--death-timeout", 8)
 

@@ -60,12 +60,15 @@ def test_defaults_are_dasks(lab, scheduler, client):
 def test_listen_and_contact_addresses(lab, scheduler, client, flags):
     port = free_port()
     addresses = [
-        f"--listen-address=tcp://0.0.0.0:{port}",
-        f"--contact-address=tcp://127.0.0.2:{port}",
+        f"--listen-address=tcp://127.0.0.1:{port}",
+        f"--contact-address=tcp://localhost:{port}",
     ]
     lab.agent("worker", scheduler.address, *addresses, *flags).logs("joined t")
-    expected = {f"tcp://127.0.0.2:{port + index}" for index in range(len(flags))}
-    assert set(client.run(os.getpid)) == expected
+    found = client.run(
+        lambda dask_worker: (dask_worker.listen_address, dask_worker.contact_address)
+    )
+    ports = range(port, port + len(flags))
+    assert set(found.values()) == {(f"tcp://127.0.0.1:{p}", f"tcp://localhost:{p}") for p in ports}
 
 
 @pytest.mark.parametrize("as_text", [False, True])

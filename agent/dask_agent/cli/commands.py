@@ -29,7 +29,8 @@ class Command(click.Command):
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, group in groupby(self.get_params(ctx), lambda one: getattr(one, "group", "")):
+        options = (one for one in self.get_params(ctx) if isinstance(one, click.Option))
+        for title, group in groupby(options, lambda one: getattr(one, "group", "")):
             if rows := [row for one in group if (row := one.get_help_record(ctx))]:
                 with formatter.section(title or "Other"):
                     formatter.write_dl(rows)

@@ -69,5 +69,7 @@ def import_dask() -> None:
     except (ValueError, TypeError) as error:
         if malformed := re.match(r"A dask config file at '(.*)' is malformed", str(error)):
             read_yaml(malformed[1])
-            raise BadInput(f"Dask cannot read {malformed[1]}; save it as UTF-8") from None
+            raise BadInput(
+                f"Dask cannot decode {malformed[1]}; use UTF-8 for file and locale"
+            ) from None
         raise BadInput(f"Dask refuses a DASK_* variable or inherited key: {error}") from None

@@ -123,6 +123,8 @@ class Config:
         elif not isinstance(default := lookup(self.defaults, key), dict):
             if dotted(key[:-1]) in (PRE_SPAWN, ENVIRON):
                 key = (*key[:-1], _KNOWN_CASE.get(key[-1], key[-1]))
+            elif isinstance(default, int | float) and isinstance(value, str):
+                value = _interpret(key, value)  # a quoted "0.5" or "false"
             dask.config.update(self.values, nested(key, value))
             self._sources[dotted(key)] = source
         elif value not in (None, {}):

@@ -64,9 +64,9 @@ def _choice(*choices: str) -> Callable[[object], str]:
 
 
 def _switch(value: object) -> bool:
-    if value not in (True, False):
+    if (text := str(value).lower()) not in ("true", "1", "false", "0"):
         raise ValueError("true or false")
-    return bool(value)
+    return text in ("true", "1")
 
 
 def _modules(value: object) -> tuple[str, ...]:
