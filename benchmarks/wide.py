@@ -105,7 +105,26 @@ def slurm(rig):
     yield "srun -N3 dask-agent worker, joined", partial(srun, OURS)
 
 
-GROUPS = {group.__name__: group for group in (commands, functions, deadlines, slurm)}
+def container(rig):
+    """Needs root, and the base image that tests/test_image.py leaves."""
+    from test_image import Image
+
+    image = Image("localhost/base")
+    rig.cleanups.append(image.remove)
+
+    def start(*command):
+        running = image.run(rig, *command)
+        took = rig.wait_for(1) - running.began
+        running.init().kill()
+        rig.wait_for(0, registered=True)
+        return took
+
+    line = f"dask worker {rig.head.address}"
+    yield "runc, dask worker, joined", partial(start, "sh", "-c", line)
+    yield "runc, the same taken over", partial(start, *line.split())
+
+
+GROUPS = {group.__name__: group for group in (commands, functions, deadlines, slurm, container)}
 
 if __name__ == "__main__":
     options = arguments(__doc__, GROUPS)

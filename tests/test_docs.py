@@ -8,10 +8,10 @@ import shlex
 from itertools import groupby
 
 import pytest
-from harness import ROOT
 
 from dask_agent.cli import commands, flags
 from dask_agent.config.settings import PARSERS
+from harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = ROOT / "docs/flags.md"

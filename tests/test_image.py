@@ -85,6 +85,10 @@ class Image:
         self.container = buildah("from", "--pull-never", tag)
         self.root = buildah("mount", self.container)
 
+    def remove(self):
+        buildah("rm", self.container)
+        buildah("rmi", "--prune")
+
     def run(self, lab, *args, env=()):
         """As an engine would: read-only, with 1 GiB, one CPU and a termination log."""
         name = uuid.uuid4().hex
@@ -128,8 +132,7 @@ class Image:
 def image_on(base):
     image = Image(base)
     yield image
-    buildah("rm", image.container)
-    buildah("rmi", "--prune")
+    image.remove()
 
 
 @pytest.fixture(scope="module")

@@ -49,6 +49,7 @@ JOINED = [(1, ANSWER), (2, JOIN)]
         ([*JOINED, (10, LOST), (50, {"op": "heard"})], {}, (110, 11)),  # only the link was down
         ([*JOINED, (10, LOST)], {"death_timeout": 0}, None),
         (JOINED, {}, (923, 11)),  # silence: a probe after 21 s, then the stall timeout
+        ([*JOINED, (7, {"op": "unanswered", "seconds": 2})], {}, (905, 11)),
         ([*JOINED, (900, {"op": "heard"})], {}, (1821, 11)),
         ([*JOINED, (10, TERM), (11, TERM)], {}, (34.7, 0)),
         ([*JOINED, (10, LOST), (11, TERM)], {}, (11, 0)),

@@ -15,8 +15,8 @@ from typing import Any
 from distributed.core import rpc
 
 from dask_agent.channel import Channel
+from dask_agent.runtime.envoy import DRAIN_STIMULUS
 from dask_agent.runtime.line import Refused
-from dask_agent.runtime.managed import DRAIN_STIMULUS
 from dask_agent.runtime.reach import Reached
 from dask_agent.runtime.walltime import Walltime
 
@@ -93,7 +93,7 @@ class Drain:
                     await self._step()
             # With many keys each look is work for the scheduler, so leave it most of the time.
             now = time.monotonic()
-            soonest = now + max(0.05, 4 * (now - began))
+            soonest = now + max(0.05, 10 * (now - began))
             times = [
                 max(soonest, one.look_at) if one.deadline is None else min(soonest, one.deadline)
                 for one in self.leavers.values()

@@ -16,7 +16,8 @@ from dask_agent.config.layers import CARRIERS, CLIENT_ONLY, dotted
 from dask_agent.exits import Failure
 from dask_agent.plan.model import CUDA_CLASS, DEFAULT_CLASS, Plan
 from dask_agent.runtime import cuda, internals
-from dask_agent.runtime.managed import Duties, Managed
+from dask_agent.runtime.envoy import Duties
+from dask_agent.runtime.managed import Managed
 from dask_agent.runtime.reporting import reporting
 from dask_agent.runtime.serving import hide_secrets_in_logs, run_loop
 

@@ -107,9 +107,17 @@ class Watchdog(Role):
         period = self.settings.report_period
         self.after("quiet", period + self.heartbeat_interval + max(period, 0.2), self._probe)
 
-    def _probe(self) -> None:
+    def on_unanswered(self, seconds: float) -> None:
+        """A worker's heartbeat has waited this long."""
+        if self.connected and not self.ending:
+            self._probe(seconds)
+
+    def _probe(self, silent_for: float = 0) -> None:
         """Silence may only mean that tasks hold the GIL, so ask before judging."""
         stall = self.settings.stall
+        asked = self.timers.get("stall")
+        if asked and asked[0] <= self.now + stall - silent_for:
+            return
 
         def warn() -> None:
             self.stall_reported = True
@@ -119,9 +127,11 @@ class Watchdog(Role):
             f"the scheduler at {self.address} has not answered for {stall:g} s; "
             "if it is only busy, raise --stall-timeout"
         )
-        self.order("link", "probe")
-        self.after("warn", min(_WARN_AFTER, stall / 3), warn)
-        self.after("stall", stall, lambda: self.exit(SCHEDULER_LOST, cause))
+        if not asked:
+            self.order("link", "probe")
+            self.after("warn", min(_WARN_AFTER, stall / 3), warn)
+        # The probe gets a moment to be answered, however short the timeout.
+        self.after("stall", max(stall - silent_for, 0.2), lambda: self.exit(SCHEDULER_LOST, cause))
 
     def on_exited(self, role: str, **_: Any) -> None:
         if role == "link":
