@@ -10,7 +10,7 @@ import psutil
 import pytest
 from distributed import Client
 
-from harness import ROOT, until
+from harness import ROOT, stays, until
 
 WAIT = """
 import pathlib, signal, sys, time
@@ -89,7 +89,10 @@ def test_signals_go_to_the_command_while_the_cluster_stays_up(lab):
     agent = run(lab, WAIT).logs("ready at")
     agent.signal(signal.SIGUSR1)
     agent.logs("warned 3")
-    agent.signal_all(signal.SIGTERM)
+    os.killpg(agent.pid, signal.SIGUSR1)
+    agent.logs("warned 3", times=2)
+    stays(lambda: agent.log.count("warned 3") == 2, 0.5)
+    os.killpg(agent.pid, signal.SIGTERM)
     agent.exits(42)
 
 

@@ -81,6 +81,7 @@ FILES = {
         (f"{SLURM} SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_TASKS_PER_NODE=2(x2)", ("slurm", 8, 8)),
         (STEP, ("slurm", 2, 2)),
         (f"{STEP} SLURM_CPUS_PER_TASK=1", ("slurm", 1, 2)),
+        (f"{STEP} SLURM_CPUS_PER_TASK=8", ("slurm", 2, 2)),  # an outer job's
         (f"{STEP} SLURM_GTIDS=0", ("slurm", 8, 8)),  # a batch script, with a step's leftovers
         (f"{STEP} {OPEN_MPI}", ("openmpi", 4, 4)),
         (OPEN_MPI, ("openmpi", 8, 32)),

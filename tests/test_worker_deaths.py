@@ -107,6 +107,19 @@ def test_nothing_survives_a_killed_agent(lab, scheduler, client, fork):
     until(lambda: not agent.tree() and not list(lab.scratch.iterdir()), timeout=10)
 
 
+def test_scratch_of_an_agent_killed_whole_is_purged_by_the_next(lab, scheduler):
+    lab.worker(scheduler)
+    [live] = lab.scratch.iterdir()
+    killed = lab.worker(scheduler)
+    killed.signal_all(signal.SIGSTOP)
+    killed.kill()
+    [dead] = set(lab.scratch.iterdir()) - {live}
+    for folder in (live, dead):
+        os.utime(folder, (0, 0))
+    lab.worker(scheduler)
+    assert live.exists() and not dead.exists()
+
+
 def test_killed_template_ends_everything(lab, scheduler):
     agent = lab.worker(scheduler)
     [template] = psutil.Process(agent.pid).children()

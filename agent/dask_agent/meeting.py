@@ -1,7 +1,6 @@
 """The private folder in which the tasks of one `run` find their scheduler."""
 
 import os
-import shutil
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,13 +25,18 @@ class Meeting(NamedTuple):
         return os.path.join(self.folder, "tls.pem")
 
     def open(self) -> None:
-        if self.rank == 0:
-            shutil.rmtree(self.folder, ignore_errors=True)
         os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
         os.makedirs(self.folder, 0o700, exist_ok=True)
         found = os.stat(self.folder)
         if found.st_uid != os.getuid() or found.st_mode & 0o077:
             raise PermissionError(0, "it is open to other users", self.folder)
+        if self.rank == 0:  # what a killed run left; the folder stays, as others may be in it
+            self._remove(*os.listdir(self.folder))
+
+    def _remove(self, *names: str) -> None:
+        for name in names:
+            with suppress(OSError):
+                os.unlink(os.path.join(self.folder, name))
 
     def is_over(self) -> bool:
         # Listing, unlike a look-up, makes NFS forget that a name was missing.
@@ -43,9 +47,7 @@ class Meeting(NamedTuple):
 
     def leave(self) -> None:
         if self.rank == 0:
-            for path in (self.scheduler_file, self.keys):
-                with suppress(OSError):
-                    os.unlink(path)
+            self._remove(self.scheduler_file, self.keys)
         for rank in [self.rank] if self.rank else range(1, self.size):
             token = os.path.join(self.folder, f"left.{rank}")
             with suppress(OSError):

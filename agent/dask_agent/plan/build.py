@@ -25,7 +25,7 @@ from dask_agent.exits import BadInput, GpuUnusable
 from dask_agent.plan import environment, network, resources
 from dask_agent.plan.layout import Layout, gpu_only_flag, lay_out, worker_names
 from dask_agent.plan.model import Brief, Plan, Request, Target, WorkerPlan
-from dask_agent.plan.options import LIFETIME, check_encryption, put_flags, worker_options
+from dask_agent.plan.options import check_encryption, put_flags, worker_options
 from dask_agent.plan.share import Share, take_share
 from dask_agent.processes import HASH_SEED
 
@@ -86,7 +86,6 @@ def build_plan(request: Request, host: Host) -> Plan:
         settings=asdict(replace(settings, grace=grace)),
         workers=len(workers),
         nanny=flags.get("nanny", True),
-        restart_after_lifetime=bool(config.get(f"{LIFETIME}.restart")),
         # Grid Engine sends USR1 to announce a suspension.
         ignored_signals=[signal.SIGUSR1] if task.batch_system == "sge" else [],
         target=str(target),

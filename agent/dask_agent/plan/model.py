@@ -42,7 +42,6 @@ class Brief:
     settings: dict[str, Any]
     workers: int = 0
     nanny: bool = True
-    restart_after_lifetime: bool = False
     ignored_signals: list[int] = field(default_factory=list)
     target: str = ""
     rank: int = 0

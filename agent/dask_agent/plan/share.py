@@ -24,10 +24,10 @@ class Share:
 
 def cpu_share(host: Host, task: Task) -> Sourced[int]:
     bounds = [Sourced(len(host.affinity), "CPU affinity")]
+    if task.host_cpus or (task.local_size > 1 and not task.task_cpus):
+        bounds.insert(0, _split(task.host_cpus or bounds[0], task))
     if task.task_cpus:
         bounds.insert(0, task.task_cpus)
-    elif task.host_cpus or task.local_size > 1:
-        bounds.insert(0, _split(task.host_cpus or bounds[0], task))
     if quota := cgroups.cpu_quota(host):
         bounds.append(_split(quota, task))
     return min(bounds, key=lambda bound: bound.value)

@@ -1,4 +1,4 @@
-"""Every use of a private name of Dask or dask-cuda. The suite runs on the oldest and newest."""
+"""Where the runtime reaches into Dask and dask-cuda. The suite runs on the oldest and newest."""
 
 import os
 import sys

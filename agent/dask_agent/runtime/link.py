@@ -15,6 +15,7 @@ from typing import Any
 from distributed.comm.tcp import set_tcp_timeout
 
 from dask_agent.channel import Channel
+from dask_agent.exits import BadInput
 from dask_agent.plan.model import Plan
 from dask_agent.runtime.drain import Drain
 from dask_agent.runtime.line import Refused
@@ -70,9 +71,12 @@ class Link:
         try:
             address, promised_id = locate(self.plan.target)
             await self.hold(self.attempt(address), promised_id)
-        except Unreachable as error:
+        except (Unreachable, BadInput) as error:
+            # Under `run`, the keys come and go with the first task.
+            if isinstance(error, BadInput) and not meeting:
+                raise
             self.channel.send("unreachable", cause=str(error))
-            raise
+            raise Unreachable from None
 
     def attempt(self, address: str) -> Attempt:
         # Short enough to read a corrected file again within T.

@@ -5,7 +5,6 @@ import fcntl
 import os
 import re
 import shutil
-import socket
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -29,7 +28,8 @@ def prepare(plan: Plan, channel: Channel) -> tuple[Plan, Message]:
         channel.send("leftovers", paths=paths)
 
     # Dask adds no folder of its own to a path that has "dask-scratch-space" in it.
-    prefix = f"dask-scratch-space-{_plain(socket.gethostname())}-"
+    # The boot id keeps purging to this kernel's folders, the only ones whose locks we can trust.
+    prefix = f"dask-scratch-space-{Path('/proc/sys/kernel/random/boot_id').read_text()[:8]}-"
     scratch = os.path.join(plan.scratch_parent, prefix + os.urandom(6).hex())
     announce(scratch=scratch)
     try:
@@ -69,7 +69,7 @@ def _hold_and_purge(scratch: Path, prefix: str) -> None:
             with suppress(OSError):
                 if (
                     other.lstat().st_uid == os.getuid()
-                    and other.lstat().st_ctime < time.time() - _SETTLED
+                    and other.lstat().st_mtime < time.time() - _SETTLED
                 ):
                     _purge(other)
 

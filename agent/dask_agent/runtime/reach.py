@@ -66,11 +66,8 @@ class Attempt:
         _, host, port = split_address(self.address)
         host = host.strip("[]")
         try:
-            try:
-                socket.getaddrinfo(host, port, flags=socket.AI_NUMERICHOST)
-            except socket.gaierror:
-                lookup = asyncio.get_running_loop().getaddrinfo(host, port)
-                await asyncio.wait_for(lookup, max(self.timeout, 10))
+            lookup = asyncio.get_running_loop().getaddrinfo(host, port)
+            await asyncio.wait_for(lookup, max(self.timeout, 10))
         except (OSError, UnicodeError, asyncio.TimeoutError):
             raise Unreachable(
                 f"name lookup: {host} does not resolve on {socket.gethostname()}; "

@@ -24,6 +24,8 @@ from dask_agent.processes import (
 from dask_agent.runtime import command, forking, link, nannies, scheduler
 from dask_agent.runtime.fresh import Job
 
+_SIGNAL_SPREAD = 0.1  # seconds for a batch system to get from one process to the next
+
 
 class Child(NamedTuple):
     role: str
@@ -134,6 +136,14 @@ class Template:
         for pid, child in self.children.items():
             if child.role == role and slot in (child.slots or [0]):
                 with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    def on_forward(self, number: int) -> None:
+        """Pass a signal on to the command, unless the sender signalled the whole tree."""
+        also_ours = signal.sigtimedwait([number], _SIGNAL_SPREAD)
+        for pid, child in self.children.items():
+            with suppress(ProcessLookupError):
+                if child.role == "command" and not (also_ours and os.getpgid(pid) == os.getpgrp()):
                     os.kill(pid, number)
 
     def on_clear(self) -> None:

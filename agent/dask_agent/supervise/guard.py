@@ -32,12 +32,11 @@ class CommandGuard(Watchdog):
         self.has_joined = True
 
     def warn(self, number: int) -> None:
-        self.send_signal("command", number)
+        self.order("template", "forward", number=number)
 
-    def stop(self, number: int, from_terminal: bool) -> None:
+    def stop(self, number: int) -> None:
         self.end_by_signal(number)
-        if not from_terminal:
-            self.send_signal("command", number)
+        self.order("template", "forward", number=number)
 
     def on_exited(self, role: str, **fields: Any) -> None:
         super().on_exited(role, **fields)
@@ -104,7 +103,7 @@ class WorkerGuard(Watchdog):
         super().on_hung_up(name)
         self.on_left(name, dismissed=False)
 
-    def stop(self, number: int, from_terminal: bool) -> None:
+    def stop(self, number: int) -> None:
         self.end_by_signal(number)
         if not self.running or not self.guests or not self.connected:
             self.conclude()

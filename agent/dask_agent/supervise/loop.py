@@ -16,13 +16,14 @@ from dask_agent.channel import Channel, Message, socket_prefix
 from dask_agent.config.settings import read_settings
 from dask_agent.exits import say, write_stderr
 from dask_agent.leftovers import remove_leftovers
+from dask_agent.meeting import Meeting
 from dask_agent.plan.model import Brief, Request
 from dask_agent.processes import SIGNALS, kill_descendants, reap
 from dask_agent.redact import redact
 from dask_agent.supervise.guard import CommandGuard, WorkerGuard
 from dask_agent.supervise.machine import Boot, Machine, Outcome
 from dask_agent.supervise.role import Role
-from dask_agent.supervise.run import FirstTask, OtherTask
+from dask_agent.supervise.run import COMMAND_ENDED, FirstTask, OtherTask
 from dask_agent.supervise.scheduler import Scheduler
 from dask_agent.supervise.workers import Workers
 
@@ -40,7 +41,14 @@ def supervise(request: Request, template: int, sock: socket.socket) -> Outcome:
             return outcome
         role = _role(request, boot.brief)(loop.now(), boot.brief)
         role.begin()
-        return loop.run(role, boot.late)
+        outcome = loop.run(role, boot.late)
+        if (
+            isinstance(role, OtherTask)
+            and outcome.status
+            and Meeting(*loop.leftovers["meeting"]).is_over()
+        ):
+            return COMMAND_ENDED  # as this task was still starting
+        return outcome
     finally:
         loop.close()
 

@@ -20,7 +20,7 @@ class Role(Machine):
     def begin(self) -> None:
         raise NotImplementedError
 
-    def stop(self, number: int, from_terminal: bool) -> None:
+    def stop(self, number: int) -> None:
         raise NotImplementedError
 
     def warn(self, number: int) -> None:
@@ -38,7 +38,7 @@ class Role(Machine):
                 self.conclude("cut short by a second Ctrl-C")
             self.interrupted = True
         if not self.ending:
-            self.stop(number, from_terminal)
+            self.stop(number)
 
     def end(self, status: int, cause: str) -> None:
         """Fix the outcome, and be gone within the grace."""

@@ -8,6 +8,7 @@ from dask_agent.processes import describe_exit
 from dask_agent.supervise.machine import Outcome, shell_status
 from dask_agent.supervise.workers import Workers
 
+COMMAND_ENDED = Outcome(OK, "the command has ended")
 _FOR_OTHER_TASKS = 10.0
 _FOR_THE_FIRST_TASK = 5.0
 
@@ -50,14 +51,14 @@ class FirstTask(Workers):
             self.order("template", "start", role="command", address=self.address)
 
     def warn(self, number: int) -> None:
-        self.send_signal("command", number)
+        self.order("template", "forward", number=number)
 
-    def stop(self, number: int, from_terminal: bool) -> None:
+    def stop(self, number: int) -> None:
         self.end_by_signal(number, 128 + number)
         if self.command != "running":
             self._disband()
-        elif not from_terminal:  # a terminal signals the command itself
-            self.send_signal("command", number)
+        else:
+            self.order("template", "forward", number=number)
 
     def fail(self, status: int, cause: str) -> None:
         self.end(status, cause)
@@ -106,7 +107,7 @@ class OtherTask(Workers):
         pass
 
     def on_ended(self) -> None:
-        self.exit(OK, "the command has ended")
+        self.exit(*COMMAND_ENDED)
 
     def await_scheduler(self, seconds: float) -> None:
         # This scheduler cannot be restarted, and the allocation is being paid for.

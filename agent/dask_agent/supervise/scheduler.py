@@ -18,7 +18,7 @@ class Scheduler(Role):
     def on_serving(self, address: str) -> None:
         self.cancel("serve")
 
-    def stop(self, number: int, from_terminal: bool) -> None:
+    def stop(self, number: int) -> None:
         self.end_by_signal(number)
         if "serve" in self.timers:
             self.conclude()

@@ -18,7 +18,7 @@ class Workers(Slots):
         self.warning: str | None = None
         self.tally: Counter[str] = Counter()
 
-    def stop(self, number: int, from_terminal: bool) -> None:
+    def stop(self, number: int) -> None:
         self.end_by_signal(number)
         self._wind_down()
 
