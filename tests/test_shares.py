@@ -1,7 +1,5 @@
 """Detection and sharing, on made-up hosts."""
 
-from dataclasses import replace
-
 import pytest
 
 from dask_agent.detect.host import Ancestor, Host
@@ -24,9 +22,8 @@ def host(lab):
         for path, text in (files or {}).items():
             lab.write(f"root/{path}", str(text))
         environ = dict(pair.replace("+", " ").split("=") for pair in variables.split())
-        return replace(
-            Host(environ, name, tuple(range(16)), 64 * GIB, root=lab.folder / "root"), **facts
-        )
+        plain = Host(environ, name, tuple(range(16)), 64 * GIB, root=lab.folder / "root")
+        return plain._replace(**facts)
 
     return make
 

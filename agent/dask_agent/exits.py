@@ -3,8 +3,6 @@
 import os
 from contextlib import suppress
 
-from dask_agent.redact import redact
-
 OK = 0
 BAD_INPUT = 2
 NEVER_JOINED = 10
@@ -29,6 +27,8 @@ class GpuUnusable(Failure):
 
 def one_line(text: object) -> str:
     """Make text fit for the log: no secret, and nothing that could pass for another line."""
+    from dask_agent.redact import redact  # here, to keep `re` from delaying the template
+
     flat = " ".join(redact(str(text)).split())
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in flat)
 

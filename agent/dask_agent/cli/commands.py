@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -143,7 +142,7 @@ def run(ctx: click.Context, /, **_: Any) -> Request:
     allocation, and COMMAND runs once. The exit status is COMMAND's.
     """
     command = _command_to_run(ctx)
-    return replace(_worker_request(ctx, "run"), command=command)
+    return _worker_request(ctx, "run")._replace(command=command)
 
 
 @_command(
@@ -188,11 +187,10 @@ def guard(ctx: click.Context, /, **_: Any) -> Request:
     variables, command = takeover.split_env(ctx.meta.get("command", []))
     os.environ.update(variables)
     ctx.meta["command"] = command
-    request = replace(_worker_request(ctx, "guard"), command=_command_to_run(ctx))
+    request = _worker_request(ctx, "guard")._replace(command=_command_to_run(ctx))
     kind, rest = takeover.recognise(command)
     if kind == "spec":
-        return replace(
-            request,
+        return request._replace(
             flags=dict(zip(["scheduler"], split_spec(rest)[0], strict=False)) | request.flags,
         )
     if kind not in ("worker", "cuda"):
@@ -205,8 +203,7 @@ def guard(ctx: click.Context, /, **_: Any) -> Request:
         found["scheduler"] = address
     if request.flags.keys() & {"scheduler", "scheduler_file"}:
         found.pop("scheduler_file", None)
-    return replace(
-        request,
+    return request._replace(
         flags=found | request.flags,
         command=_without_death_timeout(command),
         command_is_dask=True,

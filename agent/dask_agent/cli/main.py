@@ -47,7 +47,7 @@ def _dispatch(args: list[str]) -> tuple[int, str]:
     if args and args[0] in _SUPERVISED and not takeover.asks_for_help(args):
         from dask_agent.supervise.launch import launch_template
 
-        template, sock = launch_template()
+        template, fd = launch_template()
         try:
             from dask_agent.cli.commands import invoke
             from dask_agent.supervise.loop import supervise
@@ -57,7 +57,7 @@ def _dispatch(args: list[str]) -> tuple[int, str]:
             os.kill(template, signal.SIGKILL)
             os.waitpid(template, 0)
             raise
-        return supervise(request, template, sock)
+        return supervise(request, template, fd)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     from dask_agent.cli.commands import invoke
 

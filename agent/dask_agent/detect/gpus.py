@@ -6,9 +6,8 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask_agent.exits import GpuUnusable
 
@@ -19,8 +18,7 @@ NVML_SCRIPT = Path(__file__).with_name("nvml.py")
 Card = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     """A whole card or a MIG slice."""
 
     uuid: str
@@ -30,8 +28,7 @@ class Gpu:
     cpus: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     source: str = ""  # how they were found, or why there are none
     warnings: tuple[str, ...] = ()
@@ -80,7 +77,7 @@ def usable_gpus(survey: Mapping[str, Any], mask: str | None) -> Found:
             card["uuid"], card["name"], card["memory"], card["capability"], tuple(card["cpus"])
         )
         parts = card.get("slices", [card])
-        gpus += [replace(whole, uuid=part["uuid"], memory=part["memory"]) for part in parts]
+        gpus += [whole._replace(uuid=part["uuid"], memory=part["memory"]) for part in parts]
         if not parts:
             warnings.append(f"skipping GPU {label}: MIG is on, and it has no slices")
     if warnings and not gpus:

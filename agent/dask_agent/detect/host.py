@@ -4,9 +4,9 @@ import os
 import resource
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import psutil
 
@@ -19,22 +19,20 @@ class Sourced(Generic[T]):
     source: str
 
 
-@dataclass(frozen=True)
-class Ancestor:
+class Ancestor(NamedTuple):
     name: str
     command: str = ""
     cpus: int = 0
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     environ: Mapping[str, str]
     name: str
     affinity: tuple[int, ...]
     memory: int
     rss_limit: int | None = None
     ancestors: tuple[Ancestor, ...] = ()  # the nearest first
-    interfaces: Mapping[str, list[str]] = field(default_factory=dict)
+    interfaces: Mapping[str, list[str]] = {}
     root: Path = Path("/")
 
     @classmethod

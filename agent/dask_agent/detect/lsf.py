@@ -1,6 +1,5 @@
 """LSF: a job, or a task of blaunch, which gives a task id and nothing else."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 from dask_agent.detect.host import Host, Sourced, whole_number
@@ -14,8 +13,7 @@ def refine(task: Task, host: Host) -> Task:
     orders = _slot_lists(host)
     slots = orders[0] if orders else [host.name]
     here = sum(map(host.is_called, slots))
-    task = replace(
-        task,
+    task = task._replace(
         element="" if task.element == "0" else task.element,
         host_cpus=Sourced(here, "the job's slots on this host") if orders and here else None,
         host_memory=_memory(host),
@@ -29,7 +27,7 @@ def refine(task: Task, host: Host) -> Task:
         narrowed = own_gpus == host.environ.get("CUDA_VISIBLE_DEVICES")
         sibling = task_id + (1 if task.local_rank == 0 else -1)
         differs = host.environ.get(f"CUDA_VISIBLE_DEVICES{sibling}", own_gpus) != own_gpus
-        task = replace(task, gpus_are_split=narrowed and differs)
+        task = task._replace(gpus_are_split=narrowed and differs)
     if here <= 1 or rank >= len(hosts):
         return task
     fits_a_slot = any(rank < len(order) and host.is_called(order[rank]) for order in orders)
@@ -39,14 +37,14 @@ def refine(task: Task, host: Host) -> Task:
         f"LSF does not say whether blaunch started a task per slot or per host, so this task takes "
         f"1 of {here} slots; with blaunch -z, pass --tasks-per-host 1 to claim them all"
     )
-    return replace(task, notes=(note,))
+    return task._replace(notes=(note,))
 
 
 def per_host(task: Task, host: Host, tasks: int) -> Task:
     """The user, or the task id, has told how many tasks each host runs."""
     hosts = len(set(next(iter(_slot_lists(host)), [host.name])))
     size = max(hosts * tasks, task.rank + 1)
-    return replace(task, size=size, local_rank=task.rank % tasks, local_size=tasks, notes=())
+    return task._replace(size=size, local_rank=task.rank % tasks, local_size=tasks, notes=())
 
 
 def _slot_lists(host: Host) -> list[list[str]]:

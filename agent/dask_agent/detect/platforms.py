@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dask_agent.detect import lsf, slurm
 from dask_agent.detect.host import Host, Sourced, whole_number
@@ -20,13 +20,13 @@ def _pbs(task: Task, host: Host) -> Task:
     cpus = max((one for one in given if one and one.value), key=lambda c: c.value, default=None)
     cards = re.findall(r"(\S+)-gpu(\d+)", host.read(env.get("PBS_GPUFILE", "")))
     mask = ",".join(index for name, index in cards if host.is_called(name))
-    task = replace(task, host_cpus=cpus, gpu_mask=mask or None)
+    task = task._replace(host_cpus=cpus, gpu_mask=mask or None)
     if walltime := host.number("PBS_WALLTIME"):
         # PBS writes the node file as the job starts.
         started = os.path.getmtime(node_file) if os.path.isfile(node_file) else time.time()
-        task = replace(task, ends=started + walltime)
+        task = task._replace(ends=started + walltime)
     if "PBS_VNODENUM" in env or "PBS_NUM_PPN" in env:
-        task = replace(task, grace=1.5)  # Torque kills after 2 s
+        task = task._replace(grace=1.5)  # Torque kills after 2 s
     if env.get("PBS_TASKNUM", "1").lstrip("0") in ("", "1"):
         return task  # the job script, not a task of pbsdsh
     rank = host.number("PBS_VNODENUM") or host.number("PBS_NODENUM") or 0
@@ -38,7 +38,7 @@ def _grid_engine(task: Task, host: Host) -> Task:
     lines = map(str.split, host.read(host.environ.get("PE_HOSTFILE", "")).splitlines())
     if here := sum(whole_number(w[1]) or 0 for w in lines if w[1:] and host.is_called(w[0])):
         cpus = Sourced(here, "PE_HOSTFILE")
-    return replace(task, host_cpus=cpus, element=task.element if task.element.isdigit() else "")
+    return task._replace(host_cpus=cpus, element=task.element if task.element.isdigit() else "")
 
 
 def _htcondor(task: Task, host: Host) -> Task:
@@ -50,8 +50,7 @@ def _htcondor(task: Task, host: Host) -> Task:
 
     job = (attribute("_CONDOR_JOB_AD", name) for name in ("ClusterId", "ProcId"))
     size = host.number("_CONDOR_NPROCS") or 1
-    return replace(
-        task,
+    return task._replace(
         job=".".join(str(part.value if part else 0) for part in job),
         launched=size > 1,  # each with a slot of its own
         rank=host.number("_CONDOR_PROCNO") or 0,
@@ -61,8 +60,7 @@ def _htcondor(task: Task, host: Host) -> Task:
     )
 
 
-@dataclass(frozen=True)
-class BatchSystem:
+class BatchSystem(NamedTuple):
     markers: tuple[str, ...]  # any of these is set in a job
     daemons: tuple[str, ...]
     refine: Callable[[Task, Host], Task]
@@ -73,8 +71,7 @@ class BatchSystem:
     scratch: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Launcher:
+class Launcher(NamedTuple):
     daemons: tuple[str, ...]
     rank: str
     size: str
@@ -164,11 +161,11 @@ def detect_task(host: Host, forced: str = "auto", tasks_per_host: int | None = N
     if launcher:
         task = _under_mpi(task, host, launcher)
     if forced != "auto":
-        task = replace(task, evidence="agent.platform")
+        task = task._replace(evidence="agent.platform")
     if tasks_per_host and task.platform == "lsf":
         return lsf.per_host(task, host, tasks_per_host)
     if tasks_per_host:
-        return replace(task, local_rank=task.local_rank % tasks_per_host, local_size=tasks_per_host)
+        return task._replace(local_rank=task.local_rank % tasks_per_host, local_size=tasks_per_host)
     return task
 
 
@@ -231,8 +228,7 @@ def _under_mpi(task: Task, host: Host, name: str) -> Task:
     # Our own affinity may be one rank's part already; the daemon's is that of all ranks.
     pool = next((a.cpus for a in host.ancestors if a.name in launcher.daemons), len(host.affinity))
     launch = _first_set(host, launcher.launch_ids)
-    return replace(
-        task,
+    return task._replace(
         platform=name,
         evidence=launcher.local_rank,
         launched=True,

@@ -1,15 +1,12 @@
 """Slurm: a step's task, or the batch script itself."""
 
-from dataclasses import replace
-
 from dask_agent.detect.host import Host, Sourced, whole_number
 from dask_agent.detect.task import Task, counted
 
 
 def refine(task: Task, host: Host) -> Task:
     env = host.environ
-    task = replace(
-        task,
+    task = task._replace(
         host_memory=_memory(task, host),
         host_gpus=host.number("SLURM_GPUS_ON_NODE"),
         ends=host.number("SLURM_JOB_END_TIME"),
@@ -19,8 +16,7 @@ def refine(task: Task, host: Host) -> Task:
     local_rank = host.number("SLURM_LOCALID") or 0
     requeued = host.number("SLURM_RESTART_COUNT")
     per_task = env.get("SLURM_TRES_PER_TASK", "")
-    return replace(
-        task,
+    return task._replace(
         launched=True,
         step=env["SLURM_STEP_ID"] + (f"r{requeued}" if requeued else ""),
         rank=host.number("SLURM_PROCID") or 0,

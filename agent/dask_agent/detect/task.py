@@ -1,12 +1,11 @@
 """One task's place in a job, and what the job holds on this host."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dask_agent.detect.host import Host, Sourced
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     platform: str = "local"
     evidence: str = "no batch system's variables are set"
     batch_system: str | None = None
@@ -45,6 +44,6 @@ def seated(task: Task, host: Host, slots: list[str], rank: int) -> Task:
     in_blocks = mine[-1] - mine[0] == len(mine) - 1
     local_rank = rank % len(mine) if in_blocks or rank not in mine else mine.index(rank)
     size = max(len(slots), rank + 1)
-    return replace(
-        task, launched=True, rank=rank, size=size, local_rank=local_rank, local_size=len(mine)
+    return task._replace(
+        launched=True, rank=rank, size=size, local_rank=local_rank, local_size=len(mine)
     )

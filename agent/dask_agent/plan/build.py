@@ -40,7 +40,7 @@ def build_plan(request: Request, host: Host) -> Plan:
     given = environment.given_variables(flags.get("env", ()))
     variables = environment.configured_variables(config, given, request.environ)
     if (mask := variables.pop(MASK, None)) and mask.value is not None:
-        host = replace(host, environ={**host.environ, MASK: mask.value})
+        host = host._replace(environ={**host.environ, MASK: mask.value})
         variables[MASK] = mask
     task = detect_task(host, settings.platform, settings.tasks_per_host)
     target = _target(request, config)

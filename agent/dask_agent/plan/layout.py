@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask.utils import format_bytes
 
@@ -20,8 +19,7 @@ from dask_agent.plan.share import Share
 Flags = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     cls: Sourced[str]
     workers: Sourced[int]
     nthreads: Sourced[int]

@@ -1,7 +1,10 @@
-"""What is asked for, and what was decided. Plain values, with no Dask behind them."""
+"""What is asked for, and what was decided. Plain values, with no Dask behind them.
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+Values are named tuples throughout, since each dataclass adds a millisecond to every start.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask_agent.config.settings import Settings
 from dask_agent.exits import BadInput
@@ -25,31 +28,28 @@ CUDA_OPTIONS = (
 )
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     role: str  # worker, run, scheduler or guard
     flags: dict[str, Any]  # only those that were given
     environ: dict[str, str]
-    extra_args: list[str] = field(default_factory=list)  # for preloads, or `dask scheduler`
-    command: list[str] = field(default_factory=list)  # to run or to guard
+    extra_args: Sequence[str] = ()  # for preloads, or `dask scheduler`
+    command: Sequence[str] = ()  # to run or to guard
     command_is_dask: bool = False
 
 
-@dataclass(frozen=True)
-class Brief:
+class Brief(NamedTuple):
     """The part of a plan that the supervisor acts on."""
 
     settings: dict[str, Any]
     workers: int = 0
     nanny: bool = True
-    ignored_signals: list[int] = field(default_factory=list)
+    ignored_signals: Sequence[int] = ()
     target: str = ""
     rank: int = 0
     size: int = 1
 
 
-@dataclass(frozen=True)
-class WorkerPlan:
+class WorkerPlan(NamedTuple):
     name: str | None
     cls: str
     nthreads: int
@@ -61,8 +61,7 @@ class WorkerPlan:
     network: dict[str, Any]  # keywords for a Nanny
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """Where to find the scheduler."""
 
     address: str | None = None
@@ -79,8 +78,7 @@ class Target:
         return self.address or (f"the scheduler file {self.file}" if self.file else "none given")
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     request: Request
     task: "Task"
     brief: Brief

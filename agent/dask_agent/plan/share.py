@@ -1,7 +1,7 @@
 """This task's share of the host: the tasks on it split what the job holds, once."""
 
 import math
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from dask_agent.config.settings import Settings
 from dask_agent.detect import cgroups
@@ -14,8 +14,7 @@ _SYSTEM_RESERVE = 512 << 20
 _NVML_TIMEOUT = 60.0
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     cpus: Sourced[int]
     memory: Sourced[int]
     found: Found
@@ -77,7 +76,7 @@ def gpu_share(
     if task.gpus_are_split or sharers == 1:
         return found, False
     mine = found.gpus[task.local_rank % sharers :: sharers]
-    return replace(found, gpus=mine, source=f"{found.source}, split among {sharers} tasks"), True
+    return found._replace(gpus=mine, source=f"{found.source}, split among {sharers} tasks"), True
 
 
 def take_share(host: Host, task: Task, settings: Settings, required: str | None) -> Share:

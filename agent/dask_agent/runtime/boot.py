@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -42,8 +41,8 @@ def main(fd: int, supervisor: int) -> None:
         plan = build_plan(request, Host.observe(request.environ))
         if request.role in ("worker", "guard"):
             plan.target.require()
-        plan, leftovers = prepare(replace(plan, supervisor=message["supervisor"]), channel)
-        channel.send("planned", brief=asdict(plan.brief))
+        plan, leftovers = prepare(plan._replace(supervisor=message["supervisor"]), channel)
+        channel.send("planned", brief=plan.brief._asdict())
         for line in summary(plan):
             say(line)
         shared = [

@@ -5,8 +5,7 @@ import math
 import random
 import time
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import Worker
 from distributed.core import Status
@@ -19,8 +18,7 @@ from dask_agent.processes import STOP_SIGNALS
 DRAIN_STIMULUS = "dask-agent-drain"
 
 
-@dataclass(frozen=True)
-class Duties:
+class Duties(NamedTuple):
     slot: int
     supervisor: str
     settings: Settings

@@ -6,8 +6,8 @@ import pickle
 import resource
 import socket
 import sys
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from dask_agent.plan.model import Plan
 from dask_agent.runtime import fresh, internals, worker
@@ -44,8 +44,7 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     return found.st_ino, found.st_size, found.st_ctime_ns
 
 
-@dataclass(frozen=True)
-class Inheritance:
+class Inheritance(NamedTuple):
     """What a spawned worker would get from its nanny's process."""
 
     environ: dict[str, str]

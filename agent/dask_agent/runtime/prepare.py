@@ -7,7 +7,6 @@ import re
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import dask.config
@@ -40,7 +39,7 @@ def prepare(plan: Plan, channel: Channel) -> tuple[Plan, Message]:
             "pass a writable folder as --local-directory"
         ) from None
     _hold_and_purge(Path(scratch), prefix)
-    plan = replace(plan, scratch=scratch)
+    plan = plan._replace(scratch=scratch)
 
     if pid_file := plan.request.flags.get("pid_file"):
         try:
@@ -118,13 +117,12 @@ def _enclosed(plan: Plan, meeting: Meeting) -> Plan:
     dask.config.set(changes, config=config)
     one_host = plan.task.size == plan.task.local_size
     workers = [
-        replace(worker, network=worker.network | {"host": "127.0.0.1"})
+        worker._replace(network=worker.network | {"host": "127.0.0.1"})
         if one_host and not worker.network["host"]
         else worker
         for worker in plan.workers
     ]
-    return replace(
-        plan,
+    return plan._replace(
         config=config,
         workers=workers,
         meeting=meeting,

@@ -7,15 +7,14 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.config
+import distributed
 from distributed.comm import parse_address
 from distributed.comm.registry import get_backend
 from distributed.security import Security
-from distributed.versions import get_versions
 from packaging.version import Version
 
 from dask_agent.exits import BadInput
@@ -31,8 +30,7 @@ class Unreachable(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Reached:
+class Reached(NamedTuple):
     line: Line
     address: str
     id: str
@@ -159,7 +157,7 @@ class Attempt:
             )
         return Unreachable(
             f"package versions: {self.address} does not speak the protocol of distributed "
-            f"{get_versions()['packages']['distributed']}; check that it is a Dask scheduler, "
+            f"{distributed.__version__}; check that it is a Dask scheduler, "
             "and install the same version on both"
         )
 
@@ -175,10 +173,9 @@ def _connection_args(address: str) -> dict[str, Any]:
 
 def mismatch(theirs: dict[str, str]) -> str:
     """How the scheduler's packages differ from ours, where that can break the protocol."""
-    ours = get_versions()["packages"]
-    if theirs["distributed"] == ours["distributed"]:
+    if theirs["distributed"] == distributed.__version__:
         return ""
     return (
         f"package versions differ: the scheduler has distributed {theirs['distributed']} and this "
-        f"worker has {ours['distributed']}; install the same on both"
+        f"worker has {distributed.__version__}; install the same on both"
     )

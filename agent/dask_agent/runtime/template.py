@@ -7,9 +7,12 @@ import selectors
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
+
+from distributed.versions import get_versions
 
 from dask_agent.channel import Channel, Message
 from dask_agent.leftovers import remove_leftovers
@@ -23,6 +26,7 @@ from dask_agent.processes import (
 )
 from dask_agent.runtime import command, forking, link, nannies, scheduler
 from dask_agent.runtime.fresh import Job
+from dask_agent.runtime.warm import warm_up_for_workers
 
 _SIGNAL_SPREAD = 0.1  # seconds for a batch system to get from one process to the next
 
@@ -56,13 +60,21 @@ class Template:
         self.selector.register(self.exits, selectors.EVENT_READ, self._report_exits)
         gc.freeze()  # or a child's first collection would copy every page
         self.supervisor.send("ready")
+        chores = self._chores()
         while True:
             for key, _ in self.selector.select():
                 key.data()
                 if self.job:
                     return self.job
-                # Taken after the first fork, while that child is reaching the scheduler.
-                self.snapshot = self.snapshot or forking.Snapshot()
+                next(chores, None)
+
+    def _chores(self) -> Iterator[None]:
+        """A step after each of the first forks, while that child is reaching the scheduler."""
+        self.snapshot = forking.Snapshot()
+        get_versions()  # which Dask remembers
+        yield
+        warm_up_for_workers()
+        gc.freeze()
 
     def _obey(self) -> None:
         try:

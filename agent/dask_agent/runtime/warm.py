@@ -7,14 +7,14 @@ from importlib import import_module
 
 import dask.config
 from distributed.proctitle import enable_proctitle_on_children
-from distributed.versions import get_versions
 
 from dask_agent.config.layers import NAMED_MAPS
 from dask_agent.plan.model import Plan
 from dask_agent.runtime import internals
 from dask_agent.runtime.serving import hide_secrets_in_logs
 
-_IMPORTED_LATE = ("dask.multiprocessing", "distributed.counter", "encodings.idna")
+_FOR_EVERY_LOOP = ("encodings.idna", "tornado.platform.asyncio")
+_FOR_WORKERS = ("dask.multiprocessing", "distributed.counter")
 
 
 def warm_up(plan: Plan) -> None:
@@ -23,13 +23,22 @@ def warm_up(plan: Plan) -> None:
     internals.allow_memory(plan.share.memory.value)
     enable_proctitle_on_children()
     hide_secrets_in_logs()
-    get_versions()
-    routes = dask.config.get("distributed.worker.http.routes")
-    late = [*_IMPORTED_LATE, *(name for name in routes if name.startswith("distributed."))]
-    for name in late + ["numpy.random"] * ("numpy" in sys.modules):
-        with suppress(ImportError):
-            import_module(name)
+    _import(*_FOR_EVERY_LOOP)
     if plan.request.role == "run" and "logging" not in plan.config | plan.config["distributed"]:
         # The command's output is what the user came for. `client.get_worker_logs` still has all.
         for handler in logging.getLogger("distributed").handlers:
             handler.setLevel(logging.WARNING)
+
+
+def warm_up_for_workers() -> None:
+    """The rest, which neither the link nor the nannies should wait for."""
+    routes = dask.config.get("distributed.worker.http.routes")
+    _import(*_FOR_WORKERS, *(name for name in routes if name.startswith("distributed.")))
+    if "numpy" in sys.modules:
+        _import("numpy.random")
+
+
+def _import(*names: str) -> None:
+    for name in names:
+        with suppress(ImportError):
+            import_module(name)

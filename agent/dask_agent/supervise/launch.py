@@ -1,7 +1,7 @@
 """Starting the template. This comes first, so that it imports Dask while we parse flags."""
 
 import os
-import socket
+from _socket import socketpair  # `socket` takes 3 ms longer
 
 from dask_agent.processes import HASH_SEED, adopt_orphans, python_calling
 
@@ -15,12 +15,13 @@ _LIKELY = {
 }
 
 
-def launch_template() -> tuple[int, socket.socket]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        theirs.set_inheritable(True)
-        command = python_calling("dask_agent.runtime.boot", "main", theirs.fileno(), os.getpid())
-        environ = _LIKELY | dict(os.environ) | {"PYTHONHASHSEED": HASH_SEED}
-        pid = os.posix_spawn(command[0], command, environ)
+def launch_template() -> tuple[int, int]:
+    """Returns its pid, and the descriptor of a socket to it."""
+    ours, theirs = (end.detach() for end in socketpair())
+    os.set_inheritable(theirs, True)
+    command = python_calling("dask_agent.runtime.boot", "main", theirs, os.getpid())
+    environ = _LIKELY | dict(os.environ) | {"PYTHONHASHSEED": HASH_SEED}
+    pid = os.posix_spawn(command[0], command, environ)
+    os.close(theirs)
     adopt_orphans()
     return pid, ours

@@ -8,7 +8,6 @@ import struct
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict
 
 import psutil
 
@@ -31,11 +30,11 @@ _TICK = 0.5
 _SI_KERNEL = 0x80  # the origin of a terminal's signals
 
 
-def supervise(request: Request, template: int, sock: socket.socket) -> Outcome:
-    loop = Loop(template, sock)
+def supervise(request: Request, template: int, fd: int) -> Outcome:
+    loop = Loop(template, socket.socket(fileno=fd))
     try:
         boot = Boot(loop.now(), request.role, read_settings(request.flags))
-        loop.channels["template"].send("plan", request=asdict(request), supervisor=loop.name)
+        loop.channels["template"].send("plan", request=request._asdict(), supervisor=loop.name)
         outcome = loop.run(boot, [])
         if outcome.cause or not boot.brief:
             return outcome
