@@ -29,7 +29,9 @@ def reference():
         for name in ("worker", "run", "scheduler", "guard", "doctor")
     }
     lines = []
-    for title, group in groupby([*flags.WORKER, *flags.RUN], lambda flag: flag.group):
+    for title, group in groupby(
+        dict.fromkeys([*flags.WORKER, *flags.RUN]), lambda flag: flag.group
+    ):
         if title:
             lines += ["", f"## {title}", "", "| Flag | Does | In |", "|---|---|---|"]
             for flag in group:

@@ -1,6 +1,8 @@
 """Exit 10, and everything that must be waited out instead."""
 
+import fcntl
 import json
+import os
 import socket
 import time
 
@@ -81,8 +83,17 @@ def test_slow_import_is_not_a_dead_scheduler(lab, scheduler):
 
 def test_hanging_import(lab, scheduler):
     lab.write("dask.py", "import time; time.sleep(600)")
-    agent = lab.worker(scheduler, "--stall-timeout", 1, joins=False)
+    more_than_a_socket_holds = {f"BULK_{index}": "x" * 100_000 for index in range(5)}
+    agent = lab.worker(scheduler, "--stall-timeout", 1, joins=False, env=more_than_a_socket_holds)
     assert "not imported in 1 s" in agent.exits(10)
+
+
+def test_a_log_that_nobody_reads_does_not_hold_the_exit(lab):
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "wb", buffering=0) as log:
+        log.write(bytes(fcntl.fcntl(log, fcntl.F_GETPIPE_SZ)))
+        address = f"127.0.0.1:{free_port()}"
+        lab.worker(address, "--death-timeout", 1, joins=False, stderr=log).exits(10)
 
 
 def test_taken_name_is_retried_until_it_is_free(lab, scheduler, client):

@@ -10,6 +10,8 @@ SCHEDULER_LOST = 11
 GPU_UNUSABLE = 12
 CANNOT_START = 13
 
+_FOR_THE_LOG = 0.4  # seconds
+
 
 class Failure(Exception):
     """Ends the agent. The message gives the cause and what to try."""
@@ -34,9 +36,13 @@ def one_line(text: object) -> str:
 
 
 def write_stderr(text: str) -> None:
-    # A closed or full log must not keep the agent from ending its workers.
+    """A log that is closed, full or no longer read must not keep the agent from its deadlines."""
+    import select
+
+    rest = text.encode(errors="backslashreplace")
     with suppress(OSError):
-        os.write(2, text.encode(errors="backslashreplace"))
+        while rest and select.select([], [2], [], _FOR_THE_LOG)[1]:
+            rest = rest[os.write(2, rest[: select.PIPE_BUF]) :]
 
 
 def say(text: str) -> None:

@@ -54,21 +54,27 @@ def reap() -> Iterator[tuple[int, int]]:
 def kill_descendants(spare: Collection[int] = ()) -> None:
     """Kill every descendant of this subreaper, but for the children in `spare` and theirs.
 
-    Each round kills the children; their orphans are the children of the next.
+    All are stopped first, so that none sees another die and fills the log with it.
     """
     import psutil
 
     deadline = time.monotonic() + _UNKILLABLE_AFTER
-    while doomed := {child.pid for child in psutil.Process().children()} - set(spare):
-        for pid in doomed:
-            with suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.002)
-        for pid in doomed:
-            with suppress(ChildProcessError):
-                os.waitpid(pid, os.WNOHANG)
-        if time.monotonic() > deadline:
+    while time.monotonic() < deadline:
+        doomed = set(psutil.Process().children(recursive=True))
+        for kept in [process for process in doomed if process.pid in spare]:
+            with suppress(psutil.Error):
+                doomed -= {kept}
+                doomed -= set(kept.children(recursive=True))
+        if not doomed:
             return
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in doomed:
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+        time.sleep(0.002)
+        for process in doomed:
+            with suppress(ChildProcessError):
+                os.waitpid(process.pid, os.WNOHANG)
 
 
 def describe_exit(status: int) -> str:

@@ -1,18 +1,15 @@
 """The commands. Those that start something return a Request for the supervisor."""
 
 import os
-import re
-import shutil
 from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 import dask_agent
 from dask_agent.cli import flags, takeover
-from dask_agent.cli.spec import merge_spec_options, split_spec
+from dask_agent.cli.requests import command_to_run, given_flags, guard_request, worker_request
 from dask_agent.exits import BadInput
 from dask_agent.plan.model import Request
 
@@ -63,48 +60,6 @@ def _command(
     return group.command(cls=Command, params=[words, *params], context_settings=_LENIENT)
 
 
-def _given(ctx: click.Context) -> dict[str, Any]:
-    given = {
-        name: value
-        for name, value in ctx.params.items()
-        if name != "words" and ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
-    }
-    single = [flag for flag in flags.WORKER if not (flag.multiple or flag.hidden)]
-    switches = {str(flag.name) for flag in single if flag.is_flag}
-    merge_spec_options(given, switches, {"scheduler", *(str(flag.name) for flag in single)})
-    if given.pop("multiprocessing_method", None) == "spawn":
-        given["prefork"] = False
-    if isinstance(libraries := given.get("rmm_allocator_external_lib_list"), str):
-        given["rmm_allocator_external_lib_list"] = libraries.replace(",", " ").split()
-    return given
-
-
-def _worker_request(ctx: click.Context, role: str = "worker") -> Request:
-    given, words = _given(ctx), list(ctx.params["words"])
-    if role != "run" and words and not words[0].startswith("-"):
-        given["scheduler"] = words.pop(0)
-    if words and not given.get("preload"):
-        unknown = next((word.partition("=")[0] for word in words if word.startswith("-")), None)
-        if unknown:
-            from difflib import get_close_matches
-
-            known = [name for one in ctx.command.params for name in one.opts + one.secondary_opts]
-            raise click.NoSuchOption(
-                unknown, possibilities=get_close_matches(unknown, known, 1), ctx=ctx
-            )
-        raise click.UsageError(f"Unexpected argument {words[0]!r}.", ctx)
-    return Request(role, given, dict(os.environ), words)
-
-
-def _command_to_run(ctx: click.Context) -> list[str]:
-    command: list[str] = ctx.meta.get("command", [])
-    if not command:
-        raise click.UsageError("The command must follow '--', as in '-- python analysis.py'.", ctx)
-    if not shutil.which(command[0]):
-        raise BadInput(f"the command {command[0]!r} is not found, or not executable; check PATH")
-    return command
-
-
 @_command(flags.WORKER, "[SCHEDULER] [PRELOAD_ARGS]...")
 @_VERSION
 @click.pass_context
@@ -113,7 +68,7 @@ def worker(ctx: click.Context, /, **_: Any) -> Request:
 
     SCHEDULER is an address such as tcp://host:8786. It defaults to DASK_SCHEDULER_ADDRESS.
     """
-    return _worker_request(ctx)
+    return worker_request(ctx)
 
 
 @cli.command(context_settings=_LENIENT)
@@ -130,10 +85,7 @@ def plan(words: tuple[str, ...], as_json: bool) -> None:
     print_plan(invoke(takeover.take_over(list(words)) or ["worker", *words]), as_json)
 
 
-@_command(
-    [*flags.RUN, *flags.without(flags.WORKER, *(str(flag.name) for flag in flags.SCHEDULER))],
-    "-- COMMAND...",
-)
+@_command(flags.RUN, "-- COMMAND...")
 @click.pass_context
 def run(ctx: click.Context, /, **_: Any) -> Request:
     """Be a cluster for the life of COMMAND.
@@ -141,26 +93,11 @@ def run(ctx: click.Context, /, **_: Any) -> Request:
     A plain Client() in COMMAND connects to it. Under srun, blaunch or mpirun it spans the
     allocation, and COMMAND runs once. The exit status is COMMAND's.
     """
-    command = _command_to_run(ctx)
-    return _worker_request(ctx, "run")._replace(command=command)
+    command = command_to_run(ctx)
+    return worker_request(ctx, "run")._replace(command=command)
 
 
-@_command(
-    flags.only(
-        flags.WORKER,
-        *(
-            "tls_ca_file",
-            "tls_cert",
-            "tls_key",
-            "pid_file",
-            "local_directory",
-            "stall_timeout",
-            "grace",
-        ),
-        *(str(flag.name) for flag in (*flags.CONFIG, *flags.GPUS)),
-    ),
-    "[DASK_SCHEDULER_FLAGS]...",
-)
+@_command(flags.SCHEDULER, "[DASK_SCHEDULER_FLAGS]...")
 @_VERSION
 @click.pass_context
 def scheduler(ctx: click.Context, /, words: tuple[str, ...], **_: Any) -> Request:
@@ -168,73 +105,26 @@ def scheduler(ctx: click.Context, /, words: tuple[str, ...], **_: Any) -> Reques
 
     Takes every flag of 'dask scheduler' too.
     """
-    return Request("scheduler", _given(ctx), dict(os.environ), list(words))
+    return Request("scheduler", given_flags(ctx), dict(os.environ), list(words))
 
 
-_GUARDS = ("scheduler_file", "death_timeout", "stall_timeout", "grace")
-
-
-@_command(
-    flags.only(flags.WORKER, *_GUARDS, *(str(flag.name) for flag in flags.CONFIG)),
-    "[SCHEDULER] -- COMMAND...",
-)
+@_command(flags.GUARD, "[SCHEDULER] -- COMMAND...")
 @click.pass_context
 def guard(ctx: click.Context, /, **_: Any) -> Request:
     """Put the watchdog around a worker command.
 
     COMMAND runs as it is, and its environment needs no dask-agent.
     """
-    variables, command = takeover.split_env(ctx.meta.get("command", []))
-    os.environ.update(variables)
-    ctx.meta["command"] = command
-    request = _worker_request(ctx, "guard")._replace(command=_command_to_run(ctx))
-    kind, rest = takeover.recognise(command)
-    if kind == "spec":
-        return request._replace(
-            flags=dict(zip(["scheduler"], split_spec(rest)[0], strict=False)) | request.flags,
-        )
-    if kind not in ("worker", "cuda"):
-        return request
-    theirs = worker.make_context("worker", list(rest), resilient_parsing=True)
-    found = {name: value for name, value in _given(theirs).items() if name in _GUARDS}
-    # An unknown flag's value is a word too, but not one with a port.
-    addresses = (word for word in theirs.params["words"] if re.search(r":\d+/?$", word))
-    if address := next(addresses, None):
-        found["scheduler"] = address
-    if request.flags.keys() & {"scheduler", "scheduler_file"}:
-        found.pop("scheduler_file", None)
-    return request._replace(
-        flags=found | request.flags,
-        command=_without_death_timeout(command),
-        command_is_dask=True,
-    )
+    return guard_request(ctx, worker)
 
 
-def _without_death_timeout(command: list[str]) -> list[str]:
-    """Some CLIs die on this flag, and none enforces it as we do."""
-    return [
-        word
-        for previous, word in zip(["", *command], command, strict=False)
-        if "--death-timeout" not in (previous, word.partition("=")[0])
-    ]
-
-
-@_command(
-    flags.only(
-        flags.WORKER,
-        *(str(flag.name) for flag in (*flags.SCHEDULER, *flags.CONFIG, *flags.GPUS)),
-        "host",
-        "interface",
-        "worker_port",
-    ),
-    "[SCHEDULER]",
-)
+@_command(flags.DOCTOR, "[SCHEDULER]")
 @click.pass_context
 def doctor(ctx: click.Context, /, **_: Any) -> int:
     """Find out why a worker cannot join."""
     from dask_agent.cli.inspect import examine
 
-    return examine(_worker_request(ctx))
+    return examine(worker_request(ctx))
 
 
 @cli.command()
@@ -250,7 +140,7 @@ def config() -> None:
     """Pack config to send, or show it as received."""
 
 
-@_command(flags.without(flags.CONFIG, "env"), "", config)
+@_command(flags.CONFIG, "", config)
 @click.option(
     "--include",
     metavar="KEY",
@@ -273,10 +163,10 @@ def pack(
     """Print NAME=VALUE, which carries this config."""
     from dask_agent.cli.inspect import print_packed
 
-    print_packed(_worker_request(ctx, "run").flags, include, file, limit)
+    print_packed(worker_request(ctx, "run").flags, include, file, limit)
 
 
-@_command(flags.without(flags.CONFIG, "env"), "", config)
+@_command(flags.CONFIG, "", config)
 @click.option("--all", "everything", is_flag=True, help="Show Dask's defaults too.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.pass_context
@@ -284,4 +174,4 @@ def show(ctx: click.Context, /, everything: bool, as_json: bool, **_: Any) -> No
     """Print the config that a worker would get, with each key's source."""
     from dask_agent.cli.inspect import print_config
 
-    print_config(_worker_request(ctx, "run").flags, everything, as_json)
+    print_config(worker_request(ctx, "run").flags, everything, as_json)

@@ -16,6 +16,8 @@ from dask_agent.exits import OK, Failure, say, write_stderr
 from dask_agent.processes import STOP_SIGNALS
 from dask_agent.redact import redact
 
+_TAKE_A_URL = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "-e")
+
 
 def install(words: list[str]) -> None:
     timeout = checked("EXTRA_PIP_TIMEOUT", duration, os.environ.get("EXTRA_PIP_TIMEOUT", "10m"))
@@ -41,13 +43,10 @@ def install(words: list[str]) -> None:
     if ended_by in STOP_SIGNALS:
         say("stopped while installing EXTRA_PIP_PACKAGES")
         sys.exit(OK)
+    if status < 0:
+        raise Failure(f"EXTRA_PIP_PACKAGES took over {timeout:g} s; raise EXTRA_PIP_TIMEOUT")
     if status:
-        why = (
-            f"took over {timeout:g} s; raise EXTRA_PIP_TIMEOUT"
-            if status < 0
-            else "failed; see above"
-        )
-        raise Failure(f"installing EXTRA_PIP_PACKAGES {why}")
+        raise Failure("installing EXTRA_PIP_PACKAGES failed; see above")
     if prefix:
         _use(prefix)
 
@@ -59,14 +58,7 @@ def _split_off_secrets(words: list[str]) -> tuple[list[str], list[str]]:
     for word in words:
         if redact(word) == word:
             public.append(word)
-        elif public and public[-1] in (
-            "-i",
-            "--index-url",
-            "--extra-index-url",
-            "-f",
-            "--find-links",
-            "-e",
-        ):
+        elif public and public[-1] in _TAKE_A_URL:
             private.append(f"{public.pop()} {word}")
         else:
             private.append(word)

@@ -26,15 +26,7 @@ def _group(title: str, *flags: Flag) -> list[Flag]:
     return list(flags)
 
 
-def without(flags: list[Flag], *names: str) -> list[Flag]:
-    return [flag for flag in flags if flag.name not in names]
-
-
-def only(flags: list[Flag], *names: str) -> list[Flag]:
-    return [flag for flag in flags if flag.name in names]
-
-
-SCHEDULER = _group(
+_SCHEDULER = _group(
     "Scheduler",
     _flag("--scheduler-file FILE", "Read the scheduler's address from this file."),
     _flag("--tls-ca-file PEM", "The TLS authority: a path, or PEM text."),
@@ -42,7 +34,7 @@ SCHEDULER = _group(
     _flag("--tls-key PEM", "The TLS key: a path, or PEM text."),
     _flag("--scheduler-sni NAME", "The scheduler's TLS server name, if not its host name."),
 )
-WORKERS = _group(
+_WORKERS = _group(
     "Workers",
     _flag(
         "--nworkers N",
@@ -74,7 +66,7 @@ WORKERS = _group(
     ),
     _flag("--pid-file FILE", "Write the agent's process id here."),
 )
-STOPPING = _group(
+_STOPPING = _group(
     "Stopping",
     _flag(
         "--death-timeout TIME",
@@ -98,7 +90,7 @@ STOPPING = _group(
         "Start a new worker after each lifetime. Default: no.",
     ),
 )
-NETWORK = _group(
+_NETWORK = _group(
     "Network",
     _flag(
         "--host HOST", "The address to listen on. Default: the one that routes to the scheduler."
@@ -122,14 +114,14 @@ NETWORK = _group(
     ),
     _flag("--dashboard-prefix PATH", "A prefix for its URLs."),
 )
-CONFIG = _group(
+_CONFIG = _group(
     "Config",
     _flag("--config FILE...", "Read Dask config from this YAML file."),
     _flag("--set KEY=VALUE...", "Set a Dask config key."),
     _flag("--unset KEY...", "Erase a Dask config key."),
     _flag("--env NAME=VALUE...", "Set an environment variable."),
 )
-BATCH = _group(
+_BATCH = _group(
     "Batch jobs",
     _flag(
         "--platform NAME",
@@ -137,7 +129,7 @@ BATCH = _group(
     ),
     _flag("--tasks-per-host N", "How many agents share this host, where the platform cannot tell."),
 )
-RUN = _group(
+_CLUSTER = _group(
     "The cluster",
     _flag("--tls/--no-tls", "Admit only holders of this run's keys. Default: yes."),
     _flag(
@@ -145,14 +137,14 @@ RUN = _group(
         "Where tasks meet; every host must share it. Default: ~/.dask-agent.",
     ),
 )
-GPUS = _group(
+_GPUS = _group(
     "GPUs",
     _flag("--gpus MODE", "auto (the default), require or off."),
     _flag(
         "--min-compute-capability X.Y", "The oldest GPU that will do for a scheduler. Default: 7.0."
     ),
 )
-CUDA = _group(
+_CUDA = _group(
     "dask-cuda (each needs a GPU)",
     _flag(
         "--device-memory-limit SIZE",
@@ -191,7 +183,22 @@ _TAKEN_OVER = [
     _flag("--spec-options JSON", "", hidden=True),
 ]
 
-WORKER = [*SCHEDULER, *WORKERS, *STOPPING, *NETWORK, *CONFIG, *BATCH, *GPUS, *CUDA, *_TAKEN_OVER]
+_ANY_WORKER = [*_WORKERS, *_STOPPING, *_NETWORK, *_CONFIG, *_BATCH, *_GPUS, *_CUDA, *_TAKEN_OVER]
+WORKER = [*_SCHEDULER, *_ANY_WORKER]
+
+
+def _chosen(names: str, *groups: list[Flag]) -> list[Flag]:
+    return [one for one in WORKER if one.name in names.split() or any(one in g for g in groups)]
+
+
+RUN = [*_CLUSTER, *_ANY_WORKER]
+SCHEDULER = _chosen(
+    "tls_ca_file tls_cert tls_key pid_file local_directory stall_timeout grace", _CONFIG, _GPUS
+)
+WATCHDOG = _chosen("scheduler_file death_timeout stall_timeout grace")
+GUARD = [*WATCHDOG, *_CONFIG]
+DOCTOR = _chosen("host interface worker_port", _SCHEDULER, _CONFIG, _GPUS)
+CONFIG = _chosen("config set unset")
 
 _RENAMED = {
     "--nprocs": "--nworkers",
@@ -223,11 +230,8 @@ def modernise(args: list[str]) -> list[str]:
         if word == "--":
             result += args[position:]
             break
-        if (
-            word.lower() in ("true", "false")
-            and result
-            and result[-1] in (*_OPPOSITES, *_WITHOUT_EFFECT)
-        ):
+        after_a_switch = result and result[-1] in (*_OPPOSITES, *_WITHOUT_EFFECT)
+        if after_a_switch and word.lower() in ("true", "false"):
             if word.lower() == "false":
                 result[-1] = _OPPOSITES.get(result[-1], result[-1])
         else:

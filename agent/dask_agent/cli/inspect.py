@@ -72,17 +72,11 @@ def print_config(flags: Mapping[str, Any], everything: bool, as_json: bool) -> N
         or everything
     ]
     if as_json:
-        print(
-            json.dumps(
-                {name: {"value": v, "source": s} for name, v, s in rows}, indent=2, default=str
-            )
-        )
+        keys = {name: {"value": value, "source": source} for name, value, source in rows}
+        print(json.dumps(keys, indent=2, default=str))
         return
     rows += [
         [name, "(dropped: it is for clients)", source] for name, source in config.dropped.items()
     ]
-    print(
-        report.table([["KEY", "VALUE", "SOURCE"], *rows])
-        if rows
-        else "all keys have Dask's defaults"
-    )
+    heading = ["KEY", "VALUE", "SOURCE"]
+    print(report.table([heading, *rows]) if rows else "all keys have Dask's defaults")

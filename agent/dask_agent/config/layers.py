@@ -61,10 +61,9 @@ def nested(key: Key, value: Any) -> Tree:
 def lookup(tree: Tree, key: Key, default: Any = None) -> Any:
     node: Any = tree
     for name in key:
-        if (
-            not isinstance(node, dict)
-            or (name := dask.config.canonical_name(name, node)) not in node
-        ):
+        if not isinstance(node, dict):
+            return default
+        if (name := dask.config.canonical_name(name, node)) not in node:
             return default
         node = node[name]
     return node

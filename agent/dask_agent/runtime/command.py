@@ -56,10 +56,8 @@ def _configured(plan: Plan) -> dict[str, str]:
     path.write_text(yaml.safe_dump(changes))
     # Variables beat files, so those that a flag has overruled must go.
     for name in request.environ:
-        if name.startswith("DASK_") and config.source(dotted(variable_key(name))) not in (
-            name,
-            DEFAULT,
-        ):
+        source = config.source(dotted(variable_key(name)))
+        if name.startswith("DASK_") and source not in (name, DEFAULT):
             del environ[name]
     environ.pop(DASKS, None)
     return environ | {"DASK_CONFIG": str(path)}

@@ -12,8 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from distributed.core import rpc
-
 from dask_agent.channel import Channel
 from dask_agent.runtime.envoy import DRAIN_STIMULUS
 from dask_agent.runtime.line import Refused
@@ -125,11 +123,8 @@ class Drain:
             keys = await self._keys_at_risk(address, peers)
             leaver.was_at_risk |= keys
             movable = {key for key in keys if str(key) not in leaver.actors}
-            if (
-                leaver.mode == "idle"
-                and keys
-                and (not staying or leaver.actors or _overdue(leaver))
-            ):
+            cannot_hand_over = not staying or leaver.actors or _overdue(leaver)
+            if leaver.mode == "idle" and keys and cannot_hand_over:
                 self._resume(address, leaver)
             elif leaver.deadline is None:
                 self._pause(leaver)
@@ -186,11 +181,9 @@ class Drain:
         self.copying, self.copying_between = asyncio.gather(*calls), (set(at_risk), running)
 
     async def _call(self, op: str, **fields: Any) -> None:
-        """A slow request, on a connection of its own. What it achieved is looked up afterwards."""
+        """Errors are ignored, since what a request achieved is looked up afterwards."""
         with suppress(Exception):
-            async with rpc(
-                self.reached.address, connection_args=self.reached.connection_args
-            ) as call:
+            async with self.reached.own_connection() as call:
                 await getattr(call, op)(stimulus_id=DRAIN_STIMULUS, **fields)
         await asyncio.sleep(0.01)
         self.wake.set()
@@ -203,11 +196,10 @@ class Drain:
         # `expected` keeps unfinished tasks from being counted as suspicious.
         await self.ask("unregister", address=address, expected=True, stimulus_id=DRAIN_STIMULUS)
         record = await self.reached.line.removal_record(address)
+        lost = set(map(str, record.get("lost-computed-tasks", at_risk)))
         tally = {
             "moved": len(leaver.was_at_risk - at_risk),
-            "results": len(
-                set(map(str, record.get("lost-computed-tasks", at_risk))) - leaver.actors
-            ),
+            "results": len(lost - leaver.actors),
             "scattered": len(record.get("lost-scattered-tasks", ())),
             "actors": len(leaver.actors),
             "tasks": len(record.get("processing-tasks", ())),

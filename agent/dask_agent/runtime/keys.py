@@ -21,6 +21,5 @@ def throwaway_keys() -> bytes:
         not_valid_after=now + datetime.timedelta(days=3650),
     ).sign(key, hashes.SHA256())
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    return key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, plain
-    ) + certificate.public_bytes(pem)
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
+    return private + certificate.public_bytes(pem)

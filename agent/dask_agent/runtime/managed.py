@@ -82,10 +82,8 @@ class Managed(RegistrationHook):
             super().handle_worker_status_change(status, stimulus_id)
 
     def batched_send(self, msg: dict[str, Any]) -> None:
-        if (
-            msg["op"] == "task-erred"
-            and time.monotonic() - self._envoy.last_signal < _SIGNAL_FALLOUT
-        ):
+        just_signalled = time.monotonic() - self._envoy.last_signal < _SIGNAL_FALLOUT
+        if just_signalled and msg["op"] == "task-erred":
             # The signal that we survived has probably killed the task's subprocess.
             self._envoy.give_back(msg["key"])
         else:

@@ -155,12 +155,11 @@ async def _attend(plan: Plan, slot: int, address: str, forker: socket.socket) ->
         try:
             await nanny
         except RuntimeError as error:
-            cut_off = isinstance(error.__cause__, CommClosedError) or "connect to" in str(
-                error.__cause__
-            )
+            cause = error.__cause__
+            cut_off = isinstance(cause, CommClosedError) or "connect to" in str(cause)
             if not (nanny.latest or cut_off):
                 raise
-            failure = f"could not start ({error.__cause__})"
+            failure = f"could not start ({cause})"
     await nanny.finished()
     asyncio.get_running_loop().remove_reader(channel)
     channel.send("nanny_closed", slot=slot, failure=failure)

@@ -66,10 +66,8 @@ def _hold_and_purge(scratch: Path, prefix: str) -> None:
         os.set_inheritable(held, True)  # the template may yet start itself again
         for other in scratch.parent.glob(prefix + "*"):
             with suppress(OSError):
-                if (
-                    other.lstat().st_uid == os.getuid()
-                    and other.lstat().st_mtime < time.time() - _SETTLED
-                ):
+                found = other.lstat()
+                if found.st_uid == os.getuid() and found.st_mtime < time.time() - _SETTLED:
                     _purge(other)
 
 

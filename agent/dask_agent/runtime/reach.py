@@ -14,6 +14,7 @@ import dask.config
 import distributed
 from distributed.comm import parse_address
 from distributed.comm.registry import get_backend
+from distributed.core import rpc
 from distributed.security import Security
 from packaging.version import Version
 
@@ -36,6 +37,10 @@ class Reached(NamedTuple):
     id: str
     packages: dict[str, str]
     connection_args: dict[str, Any]
+
+    def own_connection(self) -> rpc:
+        """For a slow request, which must not hold up the line."""
+        return rpc(self.address, connection_args=self.connection_args)
 
 
 def locate(target: Target) -> tuple[str, str | None]:

@@ -32,9 +32,8 @@ def _describe(error: BaseException, what: str) -> Message:
         return {"status": error.status, "cause": str(error)}
     cause = f"{what}: {type(error).__name__}: {error}"
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    in_dask = {
-        frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames
-    } <= _NOT_USERS
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+    in_dask = packages <= _NOT_USERS
     if in_dask and isinstance(error, OSError | ImportError):  # a port in use needs no traceback
         return {"status": CANNOT_START, "cause": f"{cause}; check the flags and the installation"}
     return {

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 import cloudpickle
-from distributed.core import rpc
 
 from dask_agent.config.settings import Settings
 from dask_agent.detect.gpus import NVML_LIBRARY, NVML_SCRIPT, usable_gpus
@@ -42,7 +41,7 @@ async def scheduler_gpu(reached: Reached, minimum: float) -> tuple[bool | None, 
         return await dask_scheduler.gpu_survey, os.environ.get("CUDA_VISIBLE_DEVICES")
 
     try:
-        async with rpc(reached.address, connection_args=reached.connection_args) as call:
+        async with reached.own_connection() as call:
             survey, mask = (await call.run_function(function=cloudpickle.dumps(look)))["result"]
     except Exception as error:
         return None, f"the scheduler's GPU cannot be checked ({type(error).__name__})"

@@ -24,8 +24,10 @@ from dask_agent.processes import (
     outlive_parent,
     reap,
 )
-from dask_agent.runtime import command, forking, link, nannies, scheduler
+from dask_agent.runtime import command, forking, nannies, scheduler
+from dask_agent.runtime.dask_link import DaskLink
 from dask_agent.runtime.fresh import Job
+from dask_agent.runtime.port_link import PortLink
 from dask_agent.runtime.warm import warm_up_for_workers
 
 _SIGNAL_SPREAD = 0.1  # seconds for a batch system to get from one process to the next
@@ -97,9 +99,12 @@ class Template:
         elif role == "worker":
             assert self.snapshot
             self.job = partial(forking.run_alone, plan, self.snapshot, slots[0], address)
+        elif role == "link":
+            self.job = partial((PortLink if plan.request.role == "guard" else DaskLink).main, plan)
+        elif role == "scheduler":
+            self.job = partial(scheduler.main, plan)
         else:
-            mains = {"link": link.main, "scheduler": scheduler.main}
-            self.job = partial(mains.get(role) or partial(command.main, address=address), plan)
+            self.job = partial(command.main, plan, address)
         self._become_child(keep_stdin=role == "command")
 
     def _fork_for_nanny(self) -> None:

@@ -84,9 +84,7 @@ class Walltime:
             )
             # The id of an array's last element lists all of its elements.
             for words in map(str.split, answer.stdout.splitlines()):
-                if (
-                    words[1:2] == [self.task.job]
-                    and (left := parse_time_left(words[-1])) is not None
-                ):
+                left = parse_time_left(words[-1]) if words[1:2] == [self.task.job] else None
+                if left is not None:
                     return time.time() + left
         return None

@@ -7,7 +7,9 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
@@ -34,18 +36,17 @@ def supervise(request: Request, template: int, fd: int) -> Outcome:
     loop = Loop(template, socket.socket(fileno=fd))
     try:
         boot = Boot(loop.now(), request.role, read_settings(request.flags))
-        loop.channels["template"].send("plan", request=request._asdict(), supervisor=loop.name)
+        send = loop.channels["template"].send
+        # A large environment fills the socket, and a template that hangs does not read.
+        _in_background(partial(send, "plan", request=request._asdict(), supervisor=loop.name))
         outcome = loop.run(boot, [])
         if outcome.cause or not boot.brief:
             return outcome
         role = _role(request, boot.brief)(loop.now(), boot.brief)
         role.begin()
         outcome = loop.run(role, boot.late)
-        if (
-            isinstance(role, OtherTask)
-            and outcome.status
-            and Meeting(*loop.leftovers["meeting"]).is_over()
-        ):
+        failed_to_join = isinstance(role, OtherTask) and outcome.status
+        if failed_to_join and Meeting(*loop.leftovers["meeting"]).is_over():
             return COMMAND_ENDED  # as this task was still starting
         return outcome
     finally:
@@ -76,7 +77,7 @@ class Loop:
         self._add(Channel(sock), "template")
         ours, theirs = socket.socketpair()
         self._add(Channel(ours), "signals")
-        threading.Thread(target=_forward_signals, args=[Channel(theirs)], daemon=True).start()
+        _in_background(partial(_forward_signals, Channel(theirs)))
 
     def now(self) -> float:
         """A clock that stands still while the job is suspended."""
@@ -100,9 +101,8 @@ class Loop:
             self.suspended += overslept + timeout
         # A worker's last words come before the template's news of its exit, and that before
         # what its nanny makes of it.
-        ready.sort(
-            key=lambda key: (not key.data.startswith(("worker", "guest")), key.data != "template")
-        )
+        first = ("worker", "guest")
+        ready.sort(key=lambda key: (not key.data.startswith(first), key.data != "template"))
         messages = []
         for key in ready:
             if isinstance(key.fileobj, Channel):
@@ -115,9 +115,7 @@ class Loop:
         sock, _ = self.listener.accept()
         _, uid, _ = struct.unpack("3I", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if uid in (os.geteuid(), 0):
-            self.selector.register(
-                Channel(sock), selectors.EVENT_READ, "worker, until it says hello"
-            )
+            self.selector.register(Channel(sock), selectors.EVENT_READ, "worker, until its hello")
         else:
             sock.close()
 
@@ -168,6 +166,10 @@ class Loop:
             with suppress(BlockingIOError):
                 self._read(template, "template", Machine(0))
         remove_leftovers(**self.leftovers)
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, daemon=True).start()
 
 
 def _forward_signals(channel: Channel) -> None:

@@ -39,6 +39,10 @@ class Slot:
     drain: str | None = None  # the mode of the drain under way
     restart_after_drain: bool = False
 
+    @property
+    def is_finished(self) -> bool:
+        return self.done and self.phase is Phase.VACANT and not self.has_nanny
+
 
 class Slots(Watchdog):
     """Nannies restart a worker only when told to, so every start passes through `settle`."""
@@ -64,9 +68,7 @@ class Slots(Watchdog):
                 self.after(f"nanny-{slot.index}", _TO_CLOSE, give_up)
         if self.connected and not self.clearing:
             self._start([slot for slot in vacant if not slot.done and not slot.inquest])
-        if all(
-            slot.done and slot.phase is Phase.VACANT and not slot.has_nanny for slot in self.slots
-        ):
+        if all(slot.is_finished for slot in self.slots):
             self.all_gone()
 
     def all_gone(self) -> None:
