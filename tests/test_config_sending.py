@@ -37,6 +37,13 @@ def test_replaced_map_arrives_exactly(lab, scheduler, client):
     assert environ["Mine"] == "x y" and not environ.keys() & {"MALLOC_TRIM_THRESHOLD_", "B"}
 
 
+def test_overrides_reach_the_workers_and_not_this_process():
+    overrides = {f"{PRE_SPAWN}.OMP_NUM_THREADS": 8, f"{PRE_SPAWN}.MKL_NUM_THREADS": None}
+    entries = rebuilt(config_env(overrides)).entries(PRE_SPAWN)
+    assert (entries["OMP_NUM_THREADS"], entries["MKL_NUM_THREADS"]) == (8, None)
+    assert entries["MALLOC_TRIM_THRESHOLD_"] and rebuilt(config_env()).entries(PRE_SPAWN) != entries
+
+
 def test_format_v1_stays_readable():
     blob = (
         "v1.eNpljrEOgjAURf_lzTC4mW4oJBhbIICTMU2VF9IEnk0LGkP676boYtzuPecOdwGHE7AFOu0mq6_zh"

@@ -24,10 +24,7 @@ def blocks(language):
 
 
 def reference():
-    takers = {
-        name: commands.cli.commands[name]
-        for name in ("worker", "run", "scheduler", "guard", "doctor")
-    }
+    takers = {name: commands.cli.commands[name] for name in ("worker", "run", "scheduler", "guard")}
     lines = []
     for title, group in groupby(
         dict.fromkeys([*flags.WORKER, *flags.RUN]), lambda flag: flag.group

@@ -1,7 +1,9 @@
 """Am I joined? Why not?"""
 
 import signal
+import socket
 
+import pytest
 from distributed.security import Security
 
 from harness import LOCAL, free_port, hold_gil, until
@@ -33,12 +35,34 @@ def test_health(lab):
 def test_doctor_with_nothing_wrong(lab, tls, gpus):
     scheduler = lab.scheduler("--protocol", "tls", *tls[1], env=gpus("gpu"))
     result = lab.call("doctor", scheduler.address, *tls[1])
-    steps = [line.partition(":")[0] for line in result.stdout.splitlines()]
+    steps = [line.partition(":")[0] for line in result.stdout.splitlines() if line[:4] != "note"]
+    assert "GPUs 0 (there is no NVIDIA library)" in result.stdout
     assert steps == [
         f"ok   {step}"
         for step in ("name lookup", "port", "TLS", "package versions", "way back", "GPU")
     ]
     assert result.returncode == 0 and not list(lab.scratch.iterdir())
+
+
+def test_doctor_takes_the_line_that_fails(lab, scheduler, gpus):
+    line = ["doctor", "dask-cuda-worker", scheduler.address, "--nthreads", 1]
+    on_ecs = {"ECS_CONTAINER_METADATA_URI_V4": "set"}
+    assert "resourceRequirements" in lab.refusal(*line, env=on_ecs, status=12)
+    assert lab.call(*line, env=gpus("gpu")).returncode == 0
+    listen = f"--listen-address=tcp://127.0.0.1:{free_port()}"
+    unforwarded = f"--contact-address=tcp://127.0.0.1:{free_port()}"
+    assert lab.call("doctor", scheduler.address, listen).returncode == 0
+    assert "way back" in lab.refusal("doctor", scheduler.address, listen, unforwarded, status=10)
+
+
+def test_ipv6(lab):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+    scheduler = lab.scheduler(host="[::1]")
+    assert "reaches tcp://[::1]" in lab.call("doctor", scheduler.address).stdout
+    lab.agent("worker", scheduler.address, *LOCAL[2:]).logs("1 worker joined")
 
 
 def test_doctor_names_the_step(lab, scheduler, tls):

@@ -1,29 +1,26 @@
-"""Under a real Open MPI."""
+"""Under a real Open MPI and a real MPICH."""
 
 import pytest
 
 from harness import need, workers
 
-MPIRUN = [
-    "mpirun",
-    "--allow-run-as-root",
-    "--oversubscribe",
-    "--mca",
-    "oob_tcp_if_include",
-    "lo",
-    "-n",
-    3,
-]
+LAUNCHERS = {
+    "openmpi": "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo",
+    "mpich": "mpiexec.hydra -localhost 127.0.0.1",
+}
 
 
-@pytest.fixture(autouse=True)
-def open_mpi():
-    need("mpirun")
+@pytest.fixture(params=LAUNCHERS)
+def mpirun(request, lab):
+    """Starts three ranks of the agent."""
+    launcher = LAUNCHERS[request.param].split()
+    need(launcher[0])
+    return lambda *args: lab.start(*launcher, "-n", 3, "dask-agent", *args)
 
 
-def test_ranks_split_the_host(lab, scheduler, client):
+def test_ranks_split_the_host(lab, scheduler, client, mpirun):
     [whole] = lab.plan()["workers"]
-    lab.start(*MPIRUN, "dask-agent", "worker", scheduler.address, "--name", "w", "--nworkers", 2)
+    mpirun("worker", scheduler.address, "--name", "w", "--nworkers", 2)
     client.wait_for_workers(6)
     assert sorted(workers(client)) == [f"w-{index}" for index in range(6)]
     total = sum(worker["memory_limit"] for worker in workers(client).values())
@@ -31,7 +28,14 @@ def test_ranks_split_the_host(lab, scheduler, client):
 
 
 @pytest.mark.parametrize("status", [0, 7])
-def test_run(lab, status):
+def test_run(mpirun, status):
     code = f"import distributed as d; print(len(d.Client().nthreads()), 'in'); exit({status})"
-    mpirun = lab.start(*MPIRUN, "dask-agent", "run", "--", "python", "-c", code)
-    assert mpirun.popen.wait(60) == status and mpirun.log.count("3 in\n") == 1
+    job = mpirun("run", "--", "python", "-c", code)
+    assert job.popen.wait(60) == status and job.log.count("3 in\n") == 1
+
+
+def test_two_runs_at_once_do_not_meet(lab, mpirun):
+    code = "import distributed as d, time; print(len(d.Client().nthreads()), 'in'); time.sleep(600)"
+    for _ in range(2):
+        mpirun("run", "--", "python", "-c", code).logs("3 in\n")
+    assert len(list(lab.folder.glob(".dask-agent/*/scheduler.json"))) == 2

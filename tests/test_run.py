@@ -52,6 +52,18 @@ def test_the_status_is_the_commands(lab, code, status):
     assert "the command" in run(lab, code, "--death-timeout", 2.5).exits(status)
 
 
+@pytest.mark.parametrize(
+    ("folder", "command"), [(".", "python project/main.py"), ("project", "python -m main")]
+)
+def test_tasks_find_the_modules_beside_the_script(lab, folder, command):
+    lab.write("project/helpers.py", "def double(x): return 2 * x")
+    code = (
+        "import distributed, helpers\nexit(distributed.Client().submit(helpers.double, 4).result())"
+    )
+    lab.write("project/main.py", code)
+    lab.agent("run", "--", *command.split(), cwd=lab.folder / folder).exits(8)
+
+
 def test_the_command_gets_stdin_and_config_but_not_the_workers_variables(lab):
     code = "import os, dask; print(input(), dask.config.get('a.b'), os.getenv('OMP_NUM_THREADS'))"
     with lab.write("input", "hello\n").open() as stdin:

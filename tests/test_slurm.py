@@ -97,6 +97,12 @@ def test_batch_script_submitted_from_a_step_ignores_what_leaks_in(lab, slurm):
     assert (worker["name"], worker["nthreads"], worker["memory_limit"] >> 20) == ("w", 2, 3000)
 
 
+def test_a_batch_script_says_that_it_leaves_hosts_unused(lab, slurm):
+    sbatch(lab, slurm, "-N3", "--wrap", "dask-agent plan >alone; srun dask-agent plan >launched")
+    assert "1 of the job's 3 hosts; start it with srun" in (lab.folder / "alone").read_text()
+    assert "note" not in (lab.folder / "launched").read_text()
+
+
 def test_array_elements_get_their_own_names(lab, slurm):
     line = "dask-agent plan --json --name w >plan-$SLURM_ARRAY_TASK_ID.json"
     sbatch(lab, slurm, "--array=3-4", "--wrap", line)
@@ -191,8 +197,8 @@ with SLURMCluster(nodes=2, processes=1, **options | dict(cores=1)) as cluster, C
     assert "hunter2" not in cluster.job_script()
     cluster.scale(2)
     client.wait_for_workers(2)
-    dask.config.set({"distributed.nanny.pre-spawn-environ": {"Mine": 2}})
-    cluster.scale(3)
+    with dask.config.set({"distributed.nanny.pre-spawn-environ": {"Mine": 2}}):
+        cluster.scale(3)
     client.wait_for_workers(4)
     found = client.run(lambda: (os.environ["Mine"], os.getenv("MALLOC_TRIM_THRESHOLD_")))
     assert sorted(found.values()) == [("1", None)] * 2 + [("2", None)] * 2

@@ -97,6 +97,13 @@ def test_scheduler_lines(lab, line):
     assert "stopped by SIGTERM" in agent.exits(0) and "shut down" in worker.exits(0)
 
 
+def test_python_dash_m_still_finds_modules_in_the_working_folder(lab, scheduler, client):
+    folder = lab.write("project/helpers.py", "answer = 42").parent
+    line = ["python", "-m", "distributed.cli.dask_worker", scheduler.address, *LOCAL]
+    lab.agent(*line, cwd=folder).logs("1 worker joined")
+    assert on_worker(client, lambda: __import__("helpers").answer) == 42
+
+
 def test_gpu_command_requires_a_gpu(lab, gpus):
     assert "needs a GPU" in lab.refusal(
         "dask", "cuda", "worker", "127.0.0.1:1", env=gpus(), status=12
@@ -120,7 +127,7 @@ def test_plan_takes_the_same_lines(lab):
 
 
 def test_other_commands_are_execed_untouched(lab):
-    line = 'echo $$ "$1" $A; grep -E "^Sig(Blk|Ign)" /proc/$$/status; exit 7'
+    line = """echo $$ "$1" $A; exec sed -nE '/^Sig(Blk|Ign)/p; $q7' /proc/self/status"""
     ours, plain = (
         lab.start(*first, "env", "A=b", "sh", "-c", line, "sh", "a  $b")
         for first in ([ENTRYPOINT], [])

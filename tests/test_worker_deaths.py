@@ -127,6 +127,14 @@ def test_killed_template_ends_everything(lab, scheduler):
     assert "forks the workers died" in agent.exits(13)
 
 
+def test_closed_standard_streams(lab, scheduler, client):
+    line = f'exec "$@" {scheduler.address} <&- 2>&-'
+    agent = lab.start("sh", "-c", line, "sh", AGENT, "worker", *LOCAL)
+    assert on_worker(client, sum, [1, 2]) == 3
+    agent.signal(signal.SIGTERM)
+    agent.exits(0)
+
+
 def test_subprocesses_of_tasks_end_with_the_agent(lab, scheduler, client):
     agent = lab.worker(scheduler)
     on_worker(client, lambda: subprocess.call("setsid sleep 600 &", shell=True))

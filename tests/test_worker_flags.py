@@ -114,6 +114,13 @@ def test_argument_that_no_preload_takes(lab, scheduler, code):
     assert "--nthraeds" in agent.exits(2)
 
 
+def test_scratch_on_a_mount_without_locks(lab, scheduler, client):
+    refuse = "def refuse(*_): raise OSError(37, 'No locks available')"
+    lab.write("sitecustomize.py", f"import fcntl\n{refuse}\nfcntl.flock = fcntl.lockf = refuse")
+    agent = lab.worker(scheduler)
+    assert on_worker(client, sum, [1, 2]) == 3 and "Traceback" not in agent.log
+
+
 @pytest.mark.parametrize("nanny", ["--nanny", "--no-nanny"])
 def test_worker_class(lab, scheduler, client, nanny):
     lab.write("agent.py", "from distributed import Worker\nclass Mine(Worker): pass")

@@ -83,6 +83,10 @@ def describe_exit(status: int) -> str:
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
+def is_python(program: str) -> bool:
+    return os.path.basename(program).rstrip("0123456789.") == "python"
+
+
 def python_calling(module: str, function: str, *args: int) -> list[str]:
     """A command that makes this call in a new interpreter with our import path."""
     code = f"import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; import {module} as m"

@@ -14,6 +14,9 @@ from dask_agent.exits import BadInput
 from dask_agent.plan.model import Request
 
 _LENIENT = {"ignore_unknown_options": True}
+_WORKER_LINE = click.argument(
+    "words", nargs=-1, type=click.UNPROCESSED, metavar="[SCHEDULER] [FLAGS]"
+)
 _VERSION = click.version_option(dask_agent.__version__, prog_name="dask-agent")
 
 
@@ -71,8 +74,13 @@ def worker(ctx: click.Context, /, **_: Any) -> Request:
     return worker_request(ctx)
 
 
+def _as_worker(words: tuple[str, ...]) -> Request:
+    request: Request = invoke(takeover.take_over(list(words)) or ["worker", *words])
+    return request
+
+
 @cli.command(context_settings=_LENIENT)
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="[SCHEDULER] [FLAGS]")
+@_WORKER_LINE
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def plan(words: tuple[str, ...], as_json: bool) -> None:
     """Print what 'worker' would start, and why.
@@ -82,7 +90,7 @@ def plan(words: tuple[str, ...], as_json: bool) -> None:
     """
     from dask_agent.cli.inspect import print_plan
 
-    print_plan(invoke(takeover.take_over(list(words)) or ["worker", *words]), as_json)
+    print_plan(_as_worker(words), as_json)
 
 
 @_command(flags.RUN, "-- COMMAND...")
@@ -118,13 +126,16 @@ def guard(ctx: click.Context, /, **_: Any) -> Request:
     return guard_request(ctx, worker)
 
 
-@_command(flags.DOCTOR, "[SCHEDULER]")
-@click.pass_context
-def doctor(ctx: click.Context, /, **_: Any) -> int:
-    """Find out why a worker cannot join."""
+@cli.command(context_settings=_LENIENT)
+@_WORKER_LINE
+def doctor(words: tuple[str, ...]) -> int:
+    """Find out why a worker cannot join.
+
+    Takes the flags of 'worker', or the whole command line that fails.
+    """
     from dask_agent.cli.inspect import examine
 
-    return examine(worker_request(ctx))
+    return examine(_as_worker(words))
 
 
 @cli.command()

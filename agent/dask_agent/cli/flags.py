@@ -197,7 +197,6 @@ SCHEDULER = _chosen(
 )
 WATCHDOG = _chosen("scheduler_file death_timeout stall_timeout grace")
 GUARD = [*WATCHDOG, *_CONFIG]
-DOCTOR = _chosen("host interface worker_port", _SCHEDULER, _CONFIG, _GPUS)
 CONFIG = _chosen("config set unset")
 
 _RENAMED = {

@@ -4,7 +4,7 @@ import os
 import sys
 
 from dask_agent.exits import BadInput
-from dask_agent.processes import exec_command
+from dask_agent.processes import exec_command, is_python
 
 COMMANDS = ("worker", "plan", "run", "scheduler", "guard", "config", "doctor", "health")
 
@@ -62,6 +62,8 @@ def take_over(args: list[str]) -> list[str] | None:
     os.environ.update(variables)
     if belongs_elsewhere(command[0]):
         return None if kind == "scheduler" else ["guard", "--", *command]
+    if is_python(command[0]):
+        sys.path.insert(0, os.getcwd())  # as `python -m` would, so that tasks find modules there
     if kind == "spec":
         from dask_agent.cli.spec import translate_spec
 
@@ -86,7 +88,7 @@ def split_env(args: list[str]) -> tuple[dict[str, str], list[str]]:
 def recognise(command: list[str]) -> tuple[str | None, list[str]]:
     """Which Dask program this is, and its arguments."""
     words = [os.path.basename(command[0]), *command[1:]] if command else []
-    if words and words[0].rstrip("0123456789.") == "python":
+    if words and is_python(words[0]):
         while words[1:2] in (["-u"], ["-B"]):
             del words[1]
         words = words[2:] if words[1:2] == ["-m"] else []
@@ -107,7 +109,7 @@ def belongs_elsewhere(program: str) -> bool:
 
     with open(path, "rb") as file:
         first_line = os.fsdecode(file.readline(512))
-    if os.path.basename(path).startswith("python"):
+    if is_python(path):
         python = [path]
     elif first_line.startswith("#!") and "python" in first_line:
         python = first_line[2:].split()

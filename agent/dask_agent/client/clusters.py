@@ -10,6 +10,7 @@ from dask.utils import parse_bytes, parse_timedelta
 from distributed.core import Status
 from distributed.deploy import Adaptive
 
+from dask_agent.client.config import config_env
 from dask_agent.client.jobs import LSFJob, SLURMJob
 
 
@@ -30,6 +31,8 @@ class WholeJobs(Adaptive):
 
 
 class AgentCluster(dask_jobqueue.JobQueueCluster):  # type: ignore[misc]
+    new_spec: dict[str, Any]
+
     def __init__(self, n_workers: int = 0, *args: Any, **kwargs: Any) -> None:
         self.workers_per_job, self.nodes = 1, kwargs.get("nodes", 1)
         super().__init__(0, *args, **kwargs)
@@ -59,6 +62,10 @@ class AgentCluster(dask_jobqueue.JobQueueCluster):  # type: ignore[misc]
             running, newest_first = self._running_jobs(), list(self.worker_spec)[::-1]
             for name in sorted(newest_first, key=running.__contains__)[:excess]:
                 del self.worker_spec[name]
+        elif excess:
+            # Jobs are submitted on another thread, by when a `with dask.config.set` may be over.
+            packed = {"packed_config": config_env(**job.config_options)}
+            self.new_spec = self.new_spec | {"options": self.new_spec["options"] | packed}
         return super().scale(jobs=jobs)
 
     def adapt(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +102,7 @@ class SLURMCluster(AgentCluster, dask_jobqueue.SLURMCluster):  # type: ignore[mi
     nodes
         The hosts of each job. `cores`, `memory` and `processes` count per host.
     config_options
-        Keywords for `dask_agent.config_env`, which is called at each submission.
+        Keywords for `dask_agent.config_env`, which is called each time the cluster grows.
     """
 
     job_cls = SLURMJob

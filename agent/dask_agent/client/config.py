@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import dask.config
 
@@ -14,6 +15,7 @@ logger = logging.getLogger("dask_agent")
 
 
 def config_env(
+    overrides: Mapping[str, Any] | None = None,
     *,
     include: Collection[str] = (),
     file: str | os.PathLike[str] | None = None,
@@ -25,6 +27,8 @@ def config_env(
 
     Parameters
     ----------
+    overrides
+        Config for the workers alone, as `dask.config.set` takes it.
     include
         Keys or sections to send although they are secret or true only on this host.
     file
@@ -32,7 +36,9 @@ def config_env(
     limit
         The most characters that the value may take. By default, what Linux allows.
     """
-    parcel = choose(current_config(), [include] if isinstance(include, str) else include)
+    values = current_config()
+    dask.config.set(_copied(overrides or {}), config=values)
+    parcel = choose(values, [include] if isinstance(include, str) else include)
     if parcel.left_out:
         routine = set(parcel.left_out.values()) == {FOR_CLIENTS}  # every Client sets one
         logger.log(logging.INFO if routine else logging.WARNING, parcel.omissions())
@@ -53,6 +59,6 @@ def current_config() -> Tree:
     return values
 
 
-def _copied(tree: Tree) -> Tree:
+def _copied(tree: Mapping[str, Any]) -> Tree:
     """Not `deepcopy`: a client's config can hold a live pool."""
     return {key: _copied(item) if isinstance(item, dict) else item for key, item in tree.items()}

@@ -27,6 +27,7 @@ class AgentJob(Job):  # type: ignore[misc]
         name: str | None = None,
         nodes: int = 1,
         config_options: dict[str, Any] | None = None,
+        packed_config: dict[str, str] | None = None,
         **options: Any,
     ) -> None:
         def setting(key: str) -> Any:
@@ -39,6 +40,7 @@ class AgentJob(Job):  # type: ignore[misc]
             if re.search(r"[\x00-\x1f]", str(text)):
                 raise ValueError(f"{text!r} holds a control character, which no job script can")
         self.nodes, self.config_options = nodes, config_options or {}
+        self.packed_config = packed_config
         security = options.pop("security", None)
         tls = security.get_tls_config_for_role("worker") if security else {}
         options |= {
@@ -70,7 +72,7 @@ class AgentJob(Job):  # type: ignore[misc]
 
     def job_script(self) -> str:
         script: str = super().job_script()
-        exports = config_env(**self.config_options).items()
+        exports = (self.packed_config or config_env(**self.config_options)).items()
         lines = [f"export {name}={shlex.quote(value)}" for name, value in exports]
         # With exec, a signal meant for the job's shell reaches the agent.
         command = self._command_template

@@ -66,7 +66,7 @@ def usable_gpus(survey: Mapping[str, Any], mask: str | None) -> Found:
         )
     cards = survey["cards"]
     if not cards:
-        return Found(source=f"NVML: {survey.get('absent', 'no GPU')}")
+        return Found(source=f"NVML finds none ({survey.get('absent', 'no card')})")
     gpus: list[Gpu] = []
     warnings = []
     for label, card in _visible(cards, mask):

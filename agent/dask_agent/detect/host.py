@@ -74,7 +74,7 @@ def _ancestors() -> tuple[Ancestor, ...]:
     found = []
     try:
         for parent in psutil.Process().parents():
-            command = " ".join(parent.cmdline()[:2])
+            command = " ".join(parent.cmdline()[:3])
             found.append(Ancestor(parent.name(), command, len(parent.cpu_affinity())))
     except psutil.Error:
         pass  # /proc hides other users' processes on some sites

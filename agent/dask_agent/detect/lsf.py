@@ -14,6 +14,7 @@ def refine(task: Task, host: Host) -> Task:
     slots = orders[0] if orders else [host.name]
     here = sum(map(host.is_called, slots))
     task = task._replace(
+        hosts=len(set(slots)),
         element="" if task.element == "0" else task.element,
         host_cpus=Sourced(here, "the job's slots on this host") if orders and here else None,
         host_memory=_memory(host),
@@ -32,7 +33,7 @@ def refine(task: Task, host: Host) -> Task:
         return task
     fits_a_slot = any(rank < len(order) and host.is_called(order[rank]) for order in orders)
     if not fits_a_slot and host.is_called(hosts[rank]):
-        return per_host(task, host, 1)
+        return per_host(task, 1)
     note = (
         f"LSF does not say whether blaunch started a task per slot or per host, so this task takes "
         f"1 of {here} slots; with blaunch -z, pass --tasks-per-host 1 to claim them all"
@@ -40,10 +41,9 @@ def refine(task: Task, host: Host) -> Task:
     return task._replace(notes=(note,))
 
 
-def per_host(task: Task, host: Host, tasks: int) -> Task:
+def per_host(task: Task, tasks: int) -> Task:
     """The user, or the task id, has told how many tasks each host runs."""
-    hosts = len(set(next(iter(_slot_lists(host)), [host.name])))
-    size = max(hosts * tasks, task.rank + 1)
+    size = max(task.hosts * tasks, task.rank + 1)
     return task._replace(size=size, local_rank=task.rank % tasks, local_size=tasks, notes=())
 
 

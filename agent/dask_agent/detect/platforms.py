@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dask_agent.detect import lsf, slurm
-from dask_agent.detect.host import Host, Sourced, whole_number
+from dask_agent.detect.host import Ancestor, Host, Sourced, whole_number
 from dask_agent.detect.task import Task, counted, seated
 from dask_agent.exits import BadInput
 
@@ -20,7 +20,7 @@ def _pbs(task: Task, host: Host) -> Task:
     cpus = max((one for one in given if one and one.value), key=lambda c: c.value, default=None)
     cards = re.findall(r"(\S+)-gpu(\d+)", host.read(env.get("PBS_GPUFILE", "")))
     mask = ",".join(index for name, index in cards if host.is_called(name))
-    task = task._replace(host_cpus=cpus, gpu_mask=mask or None)
+    task = task._replace(hosts=len(set(slots)) or 1, host_cpus=cpus, gpu_mask=mask or None)
     if walltime := host.number("PBS_WALLTIME"):
         # PBS writes the node file as the job starts.
         started = os.path.getmtime(node_file) if os.path.isfile(node_file) else time.time()
@@ -77,7 +77,7 @@ class Launcher(NamedTuple):
     size: str
     local_rank: str
     local_size: str
-    launch_ids: tuple[str, ...]
+    launch_ids: tuple[str, ...] = ()
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -144,7 +144,6 @@ LAUNCHERS = {
         size="PMI_SIZE",
         local_rank="MPI_LOCALRANKID",
         local_size="MPI_LOCALNRANKS",
-        launch_ids=("PMI_KVSNAME",),
     ),
 }
 # Variable, platform, grace. Docker sets no variable and waits only 10 s.
@@ -163,7 +162,7 @@ def detect_task(host: Host, forced: str = "auto", tasks_per_host: int | None = N
     if forced != "auto":
         task = task._replace(evidence="agent.platform")
     if tasks_per_host and task.platform == "lsf":
-        return lsf.per_host(task, host, tasks_per_host)
+        return lsf.per_host(task, tasks_per_host)
     if tasks_per_host:
         return task._replace(local_rank=task.local_rank % tasks_per_host, local_size=tasks_per_host)
     return task
@@ -225,14 +224,17 @@ def _under_mpi(task: Task, host: Host, name: str) -> Task:
         numbers[field] = number
     if numbers["local_rank"] >= numbers["local_size"]:
         raise BadInput(f"{launcher.local_rank} is not below {launcher.local_size}")
+    daemon = next((one for one in host.ancestors if one.name in launcher.daemons), Ancestor(""))
     # Our own affinity may be one rank's part already; the daemon's is that of all ranks.
-    pool = next((a.cpus for a in host.ancestors if a.name in launcher.daemons), len(host.affinity))
+    pool = daemon.cpus or len(host.affinity)
     launch = _first_set(host, launcher.launch_ids)
+    # MPICH sets no variable that names the launch, but its daemons all call the same port.
+    port = daemon.command.partition("--control-port ")[2].replace(":", ".")
     return task._replace(
         platform=name,
         evidence=launcher.local_rank,
         launched=True,
-        step=launch.value if launch else "",
+        step=launch.value if launch else port,
         rank=numbers["rank"],
         size=numbers["size"],
         local_rank=numbers["local_rank"],

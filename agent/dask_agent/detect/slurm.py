@@ -7,6 +7,7 @@ from dask_agent.detect.task import Task, counted
 def refine(task: Task, host: Host) -> Task:
     env = host.environ
     task = task._replace(
+        hosts=host.number("SLURM_JOB_NUM_NODES") or 1,
         host_memory=_memory(task, host),
         host_gpus=host.number("SLURM_GPUS_ON_NODE"),
         ends=host.number("SLURM_JOB_END_TIME"),

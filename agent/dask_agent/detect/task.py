@@ -12,6 +12,7 @@ class Task(NamedTuple):
     job: str = ""
     element: str = ""  # the index in an array job
     step: str = ""  # tells the launches within one job apart
+    hosts: int = 1
 
     launched: bool = False  # by srun, blaunch, mpirun or the like
     rank: int = 0

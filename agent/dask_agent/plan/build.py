@@ -73,6 +73,9 @@ def build_plan(request: Request, host: Host) -> Plan:
                 format_bytes(limit.value) if limit.value else "none", limit.source
             ),
         }
+        if task.hosts > 1 and not task.launched:
+            launcher = {"slurm": "srun", "lsf": "blaunch"}.get(task.platform, "mpirun")
+            notes.append(f"this uses 1 of the job's {task.hosts} hosts; start it with {launcher}")
         if task.platform in CONTAINERS and share.cpus.source == "CPU affinity":
             guess = "the container has no CPU quota, so its CPU count is a guess; pass --nthreads"
             notes += [guess] * ("nthreads" not in flags)

@@ -19,7 +19,7 @@ def summary(plan: Plan) -> list[str]:
     if plan.workers:
         first = plan.workers[0]
         lines.append(
-            f"starting {count(len(plan.workers), 'worker')} ({first.cls}), each with "
+            f"{count(len(plan.workers), 'worker')} ({first.cls}), each with "
             f"{count(first.nthreads, 'thread')} and a memory limit of {values['memory each'].value}"
         )
     return lines + plan.notes

@@ -12,6 +12,13 @@ from dask_agent.exits import GpuUnusable
 
 _SYSTEM_RESERVE = 512 << 20
 _NVML_TIMEOUT = 60.0
+_HOW_TO_ASK = {
+    "slurm": "submit with --gres=gpu:1",
+    "lsf": "submit with -gpu num=1",
+    "ecs": "add a GPU to the container's resourceRequirements",
+    "kubernetes": "add nvidia.com/gpu to the container's limits",
+    "container": "start the container with --gpus all",
+}
 
 
 class Share(NamedTuple):
@@ -65,9 +72,9 @@ def gpu_share(
         found = find_gpus(mask, min(settings.death_timeout or _NVML_TIMEOUT, settings.stall))
     if not found.gpus:
         if required:
+            how = _HOW_TO_ASK.get(task.batch_system or task.platform, "ask for a host that has one")
             raise GpuUnusable(
-                f"{required} needs a GPU, but {found.source}; "
-                "give the job or container a GPU, or start a CPU worker"
+                f"{required} needs a GPU, but {found.source}; {how}, or start a CPU worker"
             )
         return found, given_none
     # A task that sees only some of the host's GPUs shares them with as few tasks as that implies.

@@ -3,14 +3,14 @@
 import asyncio
 import tempfile
 
-from distributed.comm import get_address_host
 from distributed.comm.addressing import address_from_user_args
 from distributed.core import Server
 from distributed.security import Security
-from distributed.utils import get_ip
 
 from dask_agent.exits import NEVER_JOINED, OK, one_line, say
 from dask_agent.plan.model import Plan
+from dask_agent.plan.network import split_address
+from dask_agent.plan.report import summary
 from dask_agent.runtime.line import Refused
 from dask_agent.runtime.reach import Attempt, Reached, Unreachable, locate, mismatch
 from dask_agent.runtime.scheduler_gpu import scheduler_gpu
@@ -34,6 +34,8 @@ def _show(verdict: str, text: str) -> None:
 
 
 async def _examine(plan: Plan) -> None:
+    for line in summary(plan):
+        _show("note", line)
     address, _ = locate(plan.target)
     reached = await Attempt(address, _TIMEOUT, lambda step: _show("ok", step)).reach()
     try:
@@ -50,15 +52,16 @@ async def _examine(plan: Plan) -> None:
 
 async def _call_back(plan: Plan, reached: Reached, scratch: str) -> None:
     network = plan.workers[0].network
+    ports = network.get("worker_port", 0)
     address = address_from_user_args(
-        host=network["host"] or get_ip(get_address_host(reached.address)),
-        port=network.get("worker_port", [0])[0],
+        host=network["host"] or split_address(reached.line.comm.local_address)[1],
+        port=ports[0] if isinstance(ports, list) else ports,
         protocol=reached.address.partition("://")[0],
     )
     async with Server({}, local_directory=scratch, needs_workdir=False) as server:
         try:
             await server.listen(address, **Security().get_listen_args("worker"))
-            address = server.address
+            address = network.get("contact_address") or server.address
             await asyncio.wait_for(
                 reached.line.ask("proxy", msg={"op": "identity"}, worker=address), _TIMEOUT
             )

@@ -1,11 +1,13 @@
-"""The files that a plan needs: scratch, the pid file, and the meeting place of a `run`."""
+"""What a plan needs before any process starts: scratch, the pid file, a `run`'s meeting place."""
 
 import copy
 import fcntl
 import os
 import re
 import shutil
+import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from dask_agent.channel import Channel, Message
 from dask_agent.exits import BadInput
 from dask_agent.meeting import Meeting
 from dask_agent.plan.model import Plan, Target
+from dask_agent.processes import is_python
 
 _SETTLED = 60  # seconds; a younger folder may be about to be locked
 
@@ -51,7 +54,18 @@ def prepare(plan: Plan, channel: Channel) -> tuple[Plan, Message]:
         meeting = _meeting(plan)
         announce(meeting=meeting)
         plan = _enclosed(plan, meeting)
+        sys.path[:0] = _script_folder(plan.request.command)
     return plan, leftovers
+
+
+def _script_folder(command: Sequence[str]) -> list[str]:
+    """Where the command finds its own modules, which the scheduler and workers need too."""
+    for position, word in enumerate(command):
+        if word in ("-m", "-c") and any(map(is_python, command[:position])):
+            return [os.getcwd()]
+        if word.endswith(".py") and os.path.isfile(word):
+            return [os.path.dirname(os.path.realpath(word))]
+    return []
 
 
 def _plain(text: str) -> str:

@@ -103,6 +103,8 @@ class FirstTask(Workers):
 class OtherTask(Workers):
     """Never drains early, and exits 0 once the command has ended, to leave the status to it."""
 
+    quiet_for = _FOR_THE_FIRST_TASK
+
     def warn(self, number: int) -> None:
         pass
 

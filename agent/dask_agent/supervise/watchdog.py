@@ -10,6 +10,8 @@ _WARN_AFTER = 10.0
 
 
 class Watchdog(Role):
+    quiet_for = 0.0  # how long a missing scheduler is not worth a line in the log
+
     def __init__(self, now: float, brief: Brief) -> None:
         super().__init__(now, brief)
         self.began = now
@@ -19,6 +21,7 @@ class Watchdog(Role):
         self.scheduler_id: str | None = None
         self.mismatch = ""  # how the scheduler's versions differ from ours
         self.obstacle = "it did not answer; check the address"
+        self.reported = ""
         self.heartbeat_interval = 1.0
         self.stall_reported = False
 
@@ -66,8 +69,9 @@ class Watchdog(Role):
         super().end(status, cause)
 
     def on_unreachable(self, cause: str) -> None:
-        if cause != self.obstacle and not self.ending:
+        if cause != self.reported and not self.ending and self.now >= self.began + self.quiet_for:
             self.say(f"waiting for the scheduler: {cause}")
+            self.reported = cause
         self.obstacle = cause
 
     def on_answered(self, address: str, id: str, vouched: bool, mismatch: str) -> None:
@@ -86,7 +90,7 @@ class Watchdog(Role):
     def on_lost(self) -> None:
         if not self.connected:
             return
-        self.connected = False
+        self.connected, self.reported = False, ""
         self.obstacle = "the connection broke; check the scheduler's log and the network"
         self.cancel("quiet", "warn", "stall")
         self.await_scheduler(self.settings.patience)
