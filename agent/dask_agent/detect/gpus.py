@@ -66,7 +66,7 @@ def usable_gpus(survey: Mapping[str, Any], mask: str | None) -> Found:
         )
     cards = survey["cards"]
     if not cards:
-        return Found(source=f"NVML finds none ({survey.get('absent', 'no card')})")
+        return Found(source=f"NVML says: {survey.get('absent', 'no card')}")
     gpus: list[Gpu] = []
     warnings = []
     for label, card in _visible(cards, mask):
