@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import re
 import subprocess
 import sys
@@ -47,7 +48,10 @@ def find_gpus(mask: str | None, timeout: float) -> Found:
 
 def _survey(timeout: float) -> dict[str, Any]:
     pipe = subprocess.PIPE
-    probe = subprocess.Popen([sys.executable, NVML_SCRIPT], stdout=pipe, stderr=pipe, text=True)
+    # With our path in the place of `site`, whose hooks take 20 ms where RAPIDS is installed.
+    environ = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-S", str(NVML_SCRIPT)]
+    probe = subprocess.Popen(command, env=environ, stdout=pipe, stderr=pipe, text=True)
     try:
         output, errors = probe.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
