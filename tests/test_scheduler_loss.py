@@ -96,6 +96,7 @@ def test_shutdown(lab, scheduler, client, flags):
     _running = gated_task(client, lab)
     scheduler.signal(signal.SIGTERM)
     assert "the scheduler shut down" in agent.exits(0, within=15)
+    assert "Batched Comm Closed" not in agent.log
 
 
 def test_shutdown_is_believed_from_one_worker_while_another_is_stuck(lab, scheduler, client):

@@ -16,6 +16,7 @@ from dask_agent.plan.model import WorkerPlan
 from dask_agent.processes import STOP_SIGNALS
 
 DRAIN_STIMULUS = "dask-agent-drain"
+ORDERED = "dask-agent-stop"  # the reason for a close that the supervisor asked for
 
 
 class Duties(NamedTuple):
@@ -33,6 +34,8 @@ class Envoy:
         self.leaving: asyncio.Task[None] | None = None
         self.closing: asyncio.Task[Any] | None = None
         self.watching: asyncio.Task[None] | None = None
+        self.between_heartbeats = asyncio.Event()
+        self.between_heartbeats.set()
         self.told_of_closing = False
         self.last_report = self.last_signal = -math.inf
         self.loop = asyncio.get_running_loop()
@@ -49,7 +52,7 @@ class Envoy:
             self.loop.call_soon_threadsafe(self.tell, "signalled")
 
     def on_close(self) -> None:
-        self.closing = asyncio.create_task(self.worker.close(reason="dask-agent-stop"))
+        self.closing = asyncio.create_task(self.worker.close(reason=ORDERED))
 
     def on_leave(self) -> None:
         if self.leaving:

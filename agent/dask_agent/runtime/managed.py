@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,11 +13,11 @@ from distributed.core import Status
 
 from dask_agent.channel import Channel
 from dask_agent.runtime.dashboard import load_on_first_request
-from dask_agent.runtime.envoy import DRAIN_STIMULUS, Duties, Envoy
+from dask_agent.runtime.envoy import DRAIN_STIMULUS, ORDERED, Duties, Envoy
 from dask_agent.runtime.internals import RegistrationHook
 from dask_agent.runtime.reporting import obey, reporting, survive_signals
 from dask_agent.runtime.retries import retrying
-from dask_agent.runtime.serving import StrictPreloads
+from dask_agent.runtime.serving import StrictPreloads, hush_closed_connections
 
 _SLOW_ANSWER = 2.0
 _SIGNAL_FALLOUT = 2.0  # how soon after a signal a task's failure is put down to it
@@ -64,9 +65,11 @@ class Managed(RegistrationHook):
         envoy, delay = self._envoy, self.scheduler_delay
         report = partial(envoy.channel.send, "unanswered", seconds=_SLOW_ANSWER)
         overdue = envoy.loop.call_later(_SLOW_ANSWER, report)
+        envoy.between_heartbeats.clear()
         try:
             await super().heartbeat()
         finally:
+            envoy.between_heartbeats.set()
             overdue.cancel()
         answered = self.scheduler_delay != delay
         if answered and time.monotonic() - envoy.last_report >= envoy.duties.settings.report_period:
@@ -108,8 +111,12 @@ class Managed(RegistrationHook):
             await asyncio.sleep(1)  # the drain has removed us, and the order to close is on its way
         if not envoy.told_of_closing:
             envoy.told_of_closing = True
+            hush_closed_connections()
             retiring = self.status == Status.closing_gracefully and not envoy.leaving
             envoy.tell("closing", reason=reason, final=nanny, retiring=retiring)
+        if reason == ORDERED:  # or the scheduler may warn of a TLS handshake that was broken off
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(envoy.between_heartbeats.wait(), 0.2)
         result: str | None = await super().close(
             timeout=timeout, executor_wait=executor_wait and not nanny, nanny=False, reason=reason
         )

@@ -21,6 +21,7 @@ from distributed.diagnostics import nvml
 from dask_agent.channel import Channel
 from dask_agent.plan.model import CUDA_CLASS, Plan
 from dask_agent.runtime import cuda, internals, worker
+from dask_agent.runtime.envoy import ORDERED
 from dask_agent.runtime.forking import Inheritance
 from dask_agent.runtime.reporting import obey, reporting, survive_signals
 from dask_agent.runtime.serving import StrictPreloads, run_loop
@@ -64,7 +65,7 @@ class Nanny(distributed.Nanny):
         self.errand = asyncio.create_task(start_after(self.latest))
 
     def on_close(self) -> None:
-        self.errand = asyncio.create_task(self.close(reason="dask-agent-stop"))
+        self.errand = asyncio.create_task(self.close(reason=ORDERED))
 
     async def instantiate(self) -> Status:
         async with self.one_at_a_time:

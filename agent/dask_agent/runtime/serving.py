@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 import click
+from distributed.comm import CommClosedError
 from distributed.compatibility import asyncio_run
 from distributed.config import get_loop_factory
 from distributed.preloading import PreloadManager
@@ -34,6 +35,16 @@ def run_loop(main: Coroutine[Any, Any, None]) -> None:
     gc.set_threshold(*(3 * threshold for threshold in gc.get_threshold()))
     enable_proctitle_on_current()
     asyncio_run(main, loop_factory=get_loop_factory())
+
+
+def hush_closed_connections() -> None:
+    """For a worker that is closing, whose last heartbeat or message is bound to fail."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and isinstance(record.exc_info[1], CommClosedError))
+
+    for name in ("distributed.worker", "distributed.batched"):
+        logging.getLogger(name).addFilter(is_news)
 
 
 def hide_secrets_in_logs() -> None:
