@@ -4,6 +4,7 @@ For a long run: pytest tests/test_parsers.py --hypothesis-profile=long
 """
 
 import json
+import math
 import re
 import tempfile
 from contextlib import suppress
@@ -124,10 +125,8 @@ def test_durations_mean_what_they_mean_to_dask(text):
     with suppress(ValueError):
         ours = duration(text)
         with suppress(KeyError):  # we also take "min"
-            assert (
-                ours == parse_timedelta(text.strip())
-                or abs(ours / parse_timedelta(text.strip()) - 1) < 1e-9
-            )
+            # Without the 0, Dask reads ".5" as 1.5.
+            assert math.isclose(ours, parse_timedelta("0" + text.strip()))
 
 
 @given(st.integers(1, 512))
