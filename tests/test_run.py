@@ -45,11 +45,11 @@ def test_the_example(lab):
         ("raise SystemExit(7)", 7),
         ("import os; os.kill(os.getpid(), 9)", 137),
         ("import subprocess; subprocess.Popen(['sleep', '600'], start_new_session=True)", 0),
-        ("import time, distributed as d; d.Client().shutdown(); time.sleep(3); exit(5)", 5),
+        ("import time, distributed as d; d.Client().shutdown(); time.sleep(7); exit(5)", 5),
     ],
 )
 def test_the_status_is_the_commands(lab, code, status):
-    assert "the command" in run(lab, code, "--death-timeout", 2.5).exits(status)
+    assert "the command" in run(lab, code, "--death-timeout", 6).exits(status)
 
 
 @pytest.mark.parametrize(
