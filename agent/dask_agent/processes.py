@@ -51,10 +51,11 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
-def kill_descendants(spare: Collection[int] = ()) -> None:
+def kill_descendants(spare: Collection[int] = (), deputy: int = 0) -> None:
     """Kill every descendant of this subreaper, but for the children in `spare` and theirs.
 
-    All are stopped first, so that none sees another die and fills the log with it.
+    All are stopped first, so that none sees another die and fills the log with it. The `deputy`
+    is not, since it must finish the job if we are killed in between.
     """
     import psutil
 
@@ -67,8 +68,9 @@ def kill_descendants(spare: Collection[int] = ()) -> None:
                 doomed -= set(kept.children(recursive=True))
         if not doomed:
             return
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in doomed:
+        stopped = [process for process in doomed if process.pid != deputy]
+        for number, processes in ((signal.SIGSTOP, stopped), (signal.SIGKILL, doomed)):
+            for process in processes:
                 with suppress(psutil.Error):
                     process.send_signal(number)
         time.sleep(0.002)

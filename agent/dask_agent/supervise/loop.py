@@ -63,6 +63,7 @@ def _role(request: Request, brief: Brief) -> type[Role]:
 
 class Loop:
     def __init__(self, template: int, sock: socket.socket) -> None:
+        self.template = template
         # A shell that exec'd us may have had children, such as the `tee` of our log.
         self.inherited = {child.pid for child in psutil.Process().children()} - {template}
         self.name = f"{socket_prefix()}{os.getpid()}/{os.urandom(8).hex()}"
@@ -160,7 +161,7 @@ class Loop:
             self.channels[to].send(op, **order)
 
     def close(self) -> None:
-        kill_descendants(spare=self.inherited)
+        kill_descendants(spare=self.inherited, deputy=self.template)
         if template := self.channels.get("template"):  # it may have made files since we last read
             template.sock.setblocking(False)
             with suppress(BlockingIOError):
