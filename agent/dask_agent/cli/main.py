@@ -14,7 +14,6 @@ def main() -> None:
     # Held until someone is ready for them; PID 1 would otherwise lose an early TERM.
     signal.pthread_sigmask(signal.SIG_BLOCK, {*SIGNALS, signal.SIGCHLD})
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _open_standard_streams()
     from dask_agent.exits import Failure, one_line, say
 
     try:
@@ -31,13 +30,6 @@ def main() -> None:
             with open(_TERMINATION_LOG, "w", encoding="utf-8") as log:
                 log.write(one_line(cause))
     sys.exit(status)
-
-
-def _open_standard_streams() -> None:
-    """Or a socket would take a closed stream's number, and be sent the log."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(fd, True)
-    os.close(fd)
 
 
 def _dispatch(args: list[str]) -> tuple[int, str]:

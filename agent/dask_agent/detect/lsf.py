@@ -12,16 +12,16 @@ _MAX_SLOTS = 1_000_000
 def refine(task: Task, host: Host) -> Task:
     orders = _slot_lists(host)
     slots = orders[0] if orders else [host.name]
-    here = sum(map(host.is_called, slots))
+    here, hosts = sum(map(host.is_called, slots)), list(dict.fromkeys(slots))
     task = task._replace(
-        hosts=len(set(slots)),
+        hosts=len(hosts),
         element="" if task.element == "0" else task.element,
         host_cpus=Sourced(here, "the job's slots on this host") if orders and here else None,
         host_memory=_memory(host),
     )
     if not (task_id := host.number("LSF_PM_TASKID")):
         return task
-    rank, hosts = task_id - 1, list(dict.fromkeys(slots))
+    rank = task_id - 1
     task = seated(task, host, slots, rank)
     if (own_gpus := host.environ.get(f"CUDA_VISIBLE_DEVICES{task_id}")) is not None:
         # LSF's MPI has already narrowed the mask; plain blaunch is not known to.

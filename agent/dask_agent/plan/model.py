@@ -1,6 +1,6 @@
 """What is asked for, and what was decided. Plain values, with no Dask behind them.
 
-Values are named tuples throughout, since each dataclass adds a millisecond to every start.
+Values are named tuples where they can be, since each dataclass adds a millisecond to every start.
 """
 
 from collections.abc import Sequence

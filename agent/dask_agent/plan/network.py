@@ -121,7 +121,7 @@ def _fixed_addresses(flags: Mapping[str, Any], workers: int) -> list[dict[str, A
     return [
         {
             "host": host,
-            "worker_port": port and port + index,
+            "worker_port": [port and port + index],
             "contact_address": f"{prefix}://{outer_host}:{outer_port + index}"
             if outer_port
             else None,

@@ -52,10 +52,9 @@ async def _examine(plan: Plan) -> None:
 
 async def _call_back(plan: Plan, reached: Reached, scratch: str) -> None:
     network = plan.workers[0].network
-    ports = network.get("worker_port", 0)
     address = address_from_user_args(
         host=network["host"] or split_address(reached.line.comm.local_address)[1],
-        port=ports[0] if isinstance(ports, list) else ports,
+        port=network.get("worker_port", [0])[0],
         protocol=reached.address.partition("://")[0],
     )
     async with Server({}, local_directory=scratch, needs_workdir=False) as server:

@@ -17,6 +17,7 @@ _LIKELY = {
 
 def launch_template() -> tuple[int, int]:
     """Returns its pid, and the descriptor of a socket to it."""
+    _open_standard_streams()
     ours, theirs = (end.detach() for end in socketpair())
     os.set_inheritable(theirs, True)
     command = python_calling("dask_agent.runtime.boot", "main", theirs, os.getpid())
@@ -25,3 +26,10 @@ def launch_template() -> tuple[int, int]:
     os.close(theirs)
     adopt_orphans()
     return pid, ours
+
+
+def _open_standard_streams() -> None:
+    """Or a socket would take a closed stream's number, and be sent the log."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
