@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from dask_agent.protocol import GREETING, Message, ProcessId, Status
+from dask_agent.dispatcher import Message
+from dask_agent.protocol import GREETING, ProcessId, Status
 
 _MOST_FDS = 16
 

@@ -12,9 +12,10 @@ from functools import partial
 from typing import TypeVar
 
 from dask_agent.channel import Channel
+from dask_agent.dispatcher import Group, Handler, dispatch
 from dask_agent.exits import CANNOT_START, Failure
 from dask_agent.processes import SIGNALS
-from dask_agent.protocol import PROCESS_EVENTS, Fault, Group, Handler, ProcessId, dispatch
+from dask_agent.protocol import PROCESS_EVENTS, Fault, ProcessId
 
 P = TypeVar("P")
 

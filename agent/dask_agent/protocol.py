@@ -1,14 +1,13 @@
 """Every message between the agent's processes.
 
 Events go to the supervisor, and orders come from it. Each group is a Protocol: the sender calls
-its methods on a proxy, and the receiver implements it, so mypy checks both ends. On the wire a
-message is the JSON list `[group, method, args, kwargs]`.
+its methods on a proxy, and the receiver implements it, so mypy checks both ends.
 """
 
-from collections.abc import Callable
-from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar, cast
+from typing import Any, Literal, Protocol, TypedDict
 
-Message = list[Any]
+from dask_agent.dispatcher import Group
+
 TaskId = int  # the pid of the process that the platform started
 ProcessId = str  # given by the supervisor, and never given twice: "worker-7"
 
@@ -320,48 +319,6 @@ class SchedulerOrders(Protocol):
         """Write the report, and say how the workers were used."""
 
     def close(self) -> None: ...
-
-
-P = TypeVar("P")
-Handler = tuple["Group[Any]", object]
-
-
-class UnknownMessage(Exception):
-    pass
-
-
-class Group(Generic[P]):
-    """One of the Protocols above, as a value."""
-
-    def __init__(self, protocol: type) -> None:
-        self.name = protocol.__name__
-        self.methods = {name for name in vars(protocol) if not name.startswith("_")}
-
-    def sender(self, send: Callable[[Message], None]) -> P:
-        return cast(P, _Proxy(self, send))
-
-    def handled_by(self, handler: P) -> Handler:
-        return self, handler
-
-
-class _Proxy:
-    def __init__(self, group: Group[Any], send: Callable[[Message], None]) -> None:
-        self._group, self._send = group, send
-
-    def __getattr__(self, method: str) -> Callable[..., None]:
-        if method.startswith("_") or method not in self._group.methods:
-            raise AttributeError(method)
-        return lambda *args, **kwargs: self._send([self._group.name, method, args, kwargs])
-
-
-def dispatch(message: Message, *handlers: Handler) -> None:
-    """Call the method that the message names, on the handler of its group."""
-    name, method, args, kwargs = message
-    for group, handler in handlers:
-        if group.name == name and method in group.methods:
-            getattr(handler, method)(*args, **kwargs)
-            return
-    raise UnknownMessage(f"{name}.{method}")
 
 
 GREETING = Group[Greeting](Greeting)

@@ -6,7 +6,8 @@ import socket
 import pytest
 
 from dask_agent.channel import Channel
-from dask_agent.protocol import WATCH_EVENTS, WORKER_ORDERS, UnknownMessage, dispatch
+from dask_agent.dispatcher import UnknownMessage, dispatch
+from dask_agent.protocol import WATCH_EVENTS, WORKER_ORDERS
 
 
 def test_a_misspelt_or_unexpected_message_raises():

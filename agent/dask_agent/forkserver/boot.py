@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 from dask_agent.channel import Channel
 from dask_agent.child import exit_on_error
 from dask_agent.config.files import fast_yaml, import_dask
+from dask_agent.dispatcher import dispatch
 from dask_agent.exits import Failure, GpuUnusable
 from dask_agent.forkserver import reexec
 from dask_agent.forkserver.libraries import SHAREABLE
 from dask_agent.plan.model import Plan, Request
 from dask_agent.processes import die_with_parent
-from dask_agent.protocol import BOOT_EVENTS, BOOT_ORDERS, EARLY_COMMAND, TaskId, dispatch
+from dask_agent.protocol import BOOT_EVENTS, BOOT_ORDERS, EARLY_COMMAND, TaskId
 from dask_agent.rendezvous import forget_ended_run
 
 # Known not to touch CUDA. Beside GPUs, any other --pre-import waits until after the fork.

@@ -15,6 +15,7 @@ from functools import partial
 
 from dask_agent import processes
 from dask_agent.channel import Channel
+from dask_agent.dispatcher import dispatch
 from dask_agent.forkserver import forking, jobs, warm
 from dask_agent.forkserver.fallback import as_guarded
 from dask_agent.forkserver.jobs import Child, NannyOrder
@@ -35,7 +36,6 @@ from dask_agent.protocol import (
     Fallback,
     ProcessId,
     TaskId,
-    dispatch,
 )
 
 _SIGNAL_SPREAD = 0.1  # seconds for a batch system to get from one process to the next

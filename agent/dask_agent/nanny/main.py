@@ -16,6 +16,7 @@ from dask_agent.compat.nanny import Nanny, is_cut_off, take_over_nannies
 from dask_agent.compat.serving import run_loop
 from dask_agent.config.blobs import Tree
 from dask_agent.dask_logs import set_up_dask_logs
+from dask_agent.dispatcher import dispatch
 from dask_agent.forkserver.jobs import PRELOADS_SECURITY, NannyOrder
 from dask_agent.forkserver.warm import warm_up
 from dask_agent.nanny.inheritance import Origin
@@ -28,7 +29,6 @@ from dask_agent.protocol import (
     PROCESS_EVENTS,
     WATCH_EVENTS,
     ProcessId,
-    dispatch,
 )
 from dask_agent.worker.main import worker_options
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from dask_agent.child import Supervisor, exit_on_error
+from dask_agent.dispatcher import dispatch
 from dask_agent.plan.model import Plan, Request
 from dask_agent.plan.report import summary
 from dask_agent.planner.prepare import prepare
@@ -23,7 +24,6 @@ from dask_agent.protocol import (
     SupervisorConfig,
     TaskId,
     WorkerInfo,
-    dispatch,
 )
 from dask_agent.rendezvous import forget_ended_run
 

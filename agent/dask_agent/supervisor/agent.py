@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from dask_agent.config.settings import read_settings
+from dask_agent.dispatcher import Message, UnknownMessage, dispatch
 from dask_agent.exits import CANNOT_START
 from dask_agent.plan.model import Request
 from dask_agent.protocol import (
@@ -15,13 +16,10 @@ from dask_agent.protocol import (
     Fallback,
     Fault,
     Leftovers,
-    Message,
     ProcessId,
     Status,
     SupervisorConfig,
     TaskId,
-    UnknownMessage,
-    dispatch,
 )
 from dask_agent.supervisor.boot import Boot
 from dask_agent.supervisor.context import Context, task_process

@@ -7,16 +7,15 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from dask_agent.dispatcher import Group, Message
 from dask_agent.protocol import (
     FORK_SERVER,
     FORK_SERVER_ORDERS,
     LINK,
     LINK_ORDERS,
     TASK_ORDERS,
-    Group,
     Leftovers,
     Level,
-    Message,
     ProcessId,
     TaskId,
 )

@@ -8,6 +8,7 @@ from collections import defaultdict
 from contextlib import suppress
 
 from dask_agent.channel import Channel, is_trusted, listen, listen_for_status
+from dask_agent.dispatcher import Message, UnknownMessage, dispatch
 from dask_agent.leftovers import remove_leftovers
 from dask_agent.plan.model import Request
 from dask_agent.processes import kill_descendants, reap
@@ -19,11 +20,8 @@ from dask_agent.protocol import (
     PLANNER,
     PROCESS_EVENTS,
     TASK_ORDERS,
-    Message,
     ProcessId,
     TaskId,
-    UnknownMessage,
-    dispatch,
 )
 from dask_agent.supervisor.agent import Agent
 from dask_agent.supervisor.context import task_process

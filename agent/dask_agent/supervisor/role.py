@@ -4,13 +4,13 @@ import signal
 from abc import ABC, abstractmethod
 
 from dask_agent.config.settings import Settings
+from dask_agent.dispatcher import Handler
 from dask_agent.processes import STOP_SIGNALS, signal_name
 from dask_agent.protocol import (
     PROCESS_EVENTS,
     TASK_EVENTS,
     Exit,
     Fault,
-    Handler,
     ProcessId,
     SupervisorConfig,
     WorkerStatus,

@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from dask_agent import log
 from dask_agent.channel import Channel, peer_uid
+from dask_agent.dispatcher import dispatch
 from dask_agent.exits import CANNOT_START, OK
 from dask_agent.leftovers import hold_scratch, remove_leftovers
 from dask_agent.processes import SIGNALS, UNKILLABLE_AFTER, adopt_orphans, kill_descendants, reap
-from dask_agent.protocol import GREETING, TASK_EVENTS, TASK_ORDERS, Leftovers, Level, dispatch
+from dask_agent.protocol import GREETING, TASK_EVENTS, TASK_ORDERS, Leftovers, Level
 
 _SI_KERNEL = 0x80  # the origin of a terminal's signals
 _TO_BE_ADMITTED = 20.0  # by another task's supervisor, which may be starting on a cold node
