@@ -1,6 +1,5 @@
 """How the supervisor's descendants talk with it, and live through signals meant for their task."""
 
-import asyncio
 import errno
 import os
 import signal
@@ -44,14 +43,16 @@ class Supervisor:
     def exit_on_error(self, what: str) -> AbstractContextManager[None]:
         return exit_on_error(partial(self.events(PROCESS_EVENTS).failed, self.process), what)
 
-    def dispatch_orders(self, handler: Handler) -> None:
-        """Have the running event loop pass each order to `handler`."""
+    def dispatch_orders(self, *handlers: Handler) -> None:
+        """Have the running event loop pass each order to its handler."""
+        import asyncio  # here, since the planner has no use for it
+
         loop = asyncio.get_running_loop()
 
         def read() -> None:
             try:
                 for order in self.channel.receive():
-                    dispatch(order, handler)
+                    dispatch(order, *handlers)
             except EOFError:
                 loop.remove_reader(self.channel)  # we are about to be killed
 

@@ -132,6 +132,16 @@ def raise_open_files_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def open_files_for(workers: int) -> int:
+    """What the busiest of our processes holds, which is that of the nannies."""
+    return 40 + 12 * workers
+
+
+def add_cpus(cpus: Iterable[int]) -> None:
+    with suppress(OSError):
+        os.sched_setaffinity(0, {*cpus, *os.sched_getaffinity(0)})
+
+
 def is_python(program: str) -> bool:
     return os.path.basename(program).rstrip("0123456789.") == "python"
 
@@ -173,6 +183,13 @@ def python_calling(
     ours, _ = split_python_options(sys.orig_argv[1:])
     kept = [option for option in (*ours, *options) if option[:2] in PYTHON_OPTIONS]
     return [sys.executable, *kept, "-c", "; ".join(statements), *sys.path]
+
+
+def exit_now() -> "NoReturn":
+    """Without waiting for threads, or taking the interpreter apart."""
+    for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
+        stream.flush()
+    os._exit(0)
 
 
 def exec_command(command: list[str], environ: dict[str, str]) -> "NoReturn":

@@ -15,6 +15,11 @@ ProcessId = str  # given by the supervisor, and never given twice: "worker-7"
 FORK_SERVER, PLANNER, LINK, SCHEDULER = "fork server", "planner", "link", "scheduler"
 EARLY_COMMAND = "command-early"  # which the fork server starts before it imports Dask
 
+
+def planner_of(task: TaskId) -> ProcessId:
+    return f"{PLANNER}-{task}"
+
+
 Level = Literal["DEBUG", "INFO", "WARNING", "ERROR"]
 DrainReason = Literal["stop", "warning", "lifetime", "replace", "idle"]
 CloseCause = Literal[
@@ -148,7 +153,7 @@ class TaskOrders(Protocol):
 
 
 class BootEvents(Protocol):
-    """From the fork server and the planner, until a task can start."""
+    """From the planner and the fork server, until a task can start."""
 
     def made_files(self, task: TaskId, leftovers: Leftovers) -> None: ...
     def planned(
@@ -240,16 +245,17 @@ class GuestEvents(Protocol):
 
 
 class PlannerOrders(Protocol):
-    def plan(self, task: TaskId, request: dict[str, Any]) -> None: ...
+    def plan(self, task: TaskId, request: dict[str, Any], is_alone: bool) -> None:
+        """`is_alone` if no other task shares the fork server."""
+
     def finish(self) -> None: ...
 
 
 class BootOrders(Protocol):
-    """To the fork server before it has imported Dask: the first, or else the other two."""
+    """To the fork server before it has imported distributed, in this order."""
 
-    def plan_and_import(self, task: TaskId, request: dict[str, Any], supervisor: str) -> None: ...
     def start_planner(self, supervisor: str) -> None: ...
-    def import_for(self, packed_plan: str) -> None: ...
+    def import_for(self, task: TaskId, packed_plan: str) -> None: ...
 
 
 class ForkServerOrders(Protocol):
@@ -281,12 +287,19 @@ class ForkReplies(Protocol):
     def ended(self, status: int) -> None: ...
 
 
-class LinkOrders(Protocol):
+class WatchOrders(Protocol):
+    """To any link."""
+
     def repeat(self) -> None:
         """Say again whether the scheduler answers, for a task that has only now begun."""
 
     def redirect(self, address: str) -> None: ...
     def probe(self) -> None: ...
+
+
+class PoolOrders(Protocol):
+    """To a link that speaks Dask's protocol, as a guard's does not."""
+
     def announce(self, rank: int) -> None:
         """This task's workers have joined."""
 
@@ -337,7 +350,8 @@ TASK_ORDERS = Group[TaskOrders](TaskOrders)
 BOOT_ORDERS = Group[BootOrders](BootOrders)
 PLANNER_ORDERS = Group[PlannerOrders](PlannerOrders)
 FORK_SERVER_ORDERS = Group[ForkServerOrders](ForkServerOrders)
-LINK_ORDERS = Group[LinkOrders](LinkOrders)
+WATCH_ORDERS = Group[WatchOrders](WatchOrders)
+POOL_ORDERS = Group[PoolOrders](PoolOrders)
 NANNY_ORDERS = Group[NannyOrders](NannyOrders)
 WORKER_ORDERS = Group[WorkerOrders](WorkerOrders)
 GUEST_ORDERS = Group[GuestOrders](GuestOrders)

@@ -114,3 +114,13 @@ def test_plain_connection_to_a_tls_scheduler(lab, tls):
     scheduler = lab.scheduler("--protocol", "tls", *tls[1])
     agent = lab.worker(f"tcp://127.0.0.1:{scheduler.port}", "--death-timeout", 3, joins=False)
     assert "TLS:" in agent.exits(10)
+
+
+@pytest.mark.parametrize("generation", [0, 1], ids=["a task's", "the host's"])
+def test_a_planner_that_is_killed_is_not_waited_for(lab, generation):
+    os.mkfifo(fifo := lab.folder / "config.yaml")
+    agent = lab.worker("tcp://127.0.0.1:1", "--config", fifo, joins=False)
+    with open(fifo, "wb"):  # which returns once the planner reads it
+        reader = max(agent.tree(), key=lambda process: len(process.parents()))
+        [reader, reader.parent()][generation].kill()
+        assert "the planner died" in agent.exits(13)

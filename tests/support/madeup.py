@@ -11,7 +11,7 @@ from dask_agent.detect.siblings import Comparison
 from dask_agent.plan import cards
 from dask_agent.plan.build import build_plan
 from dask_agent.plan.model import Request
-from dask_agent.planning import gather_facts
+from dask_agent.planner.gather import gather_facts
 
 GIB = 1 << 30
 _DEFAULTS = distributed_defaults()

@@ -170,9 +170,11 @@ def health(**_: Any) -> None:
 
 @cli.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def status(**_: Any) -> None:
+def status(as_json: bool) -> None:
     """Show your agents on this host, and your running clusters."""
-    # As for `health`, only its help is here.
+    from dask_agent.cli.status import print_status
+
+    print_status(as_json)
 
 
 @cli.group()

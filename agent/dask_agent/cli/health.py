@@ -1,4 +1,4 @@
-"""`health` and `status`: they ask the agents of this container, and import next to nothing."""
+"""`dask-agent health`: it asks the agents of this container, and imports next to nothing."""
 
 import socket
 

@@ -22,7 +22,7 @@ from dask_agent.plan import report  # noqa: E402
 
 
 def _plan(request: Request) -> Plan:
-    from dask_agent.planning import make_plan
+    from dask_agent.planner.gather import make_plan
 
     return make_plan(request)
 

@@ -40,10 +40,6 @@ def _dispatch(args: list[str]) -> tuple[int, str]:
         from dask_agent.cli.health import health
 
         return health(args[1:])
-    if args[:1] == ["status"] and "--help" not in args:
-        from dask_agent.cli.status import status
-
-        return status(args[1:])
     from dask_agent.cli import takeover
 
     if args[:1] == ["entrypoint"]:

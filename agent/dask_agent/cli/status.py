@@ -4,21 +4,18 @@ import json
 
 from dask_agent.cli.health import ask_agents
 from dask_agent.closed.records import running
-from dask_agent.exits import OK, BadInput
 from dask_agent.log import one_line, size, table
 
 
-def status(args: list[str]) -> tuple[int, str]:
-    if args not in ([], ["--json"]):
-        raise BadInput(f"status takes only --json, not {' '.join(args)!r}")
+def print_status(as_json: bool) -> None:
     agents, silent = ask_agents()
     clusters = [
         {"address": one.address, "host": one.host, "job": one.job, "dashboard": one.dashboard}
         for one in running()
     ]
-    if args:
+    if as_json:
         print(json.dumps({"agents": agents, "silent": silent, "clusters": clusters}, indent=2))
-        return OK, ""
+        return
     for agent in agents:
         state = agent["trouble"] or "healthy"
         print(one_line(f"{agent['role']} {agent['pid']}, scheduler {agent['scheduler']}: {state}"))
@@ -46,4 +43,3 @@ def status(args: list[str]) -> tuple[int, str]:
     if clusters:
         cells = [[cell or "none" for cell in cluster.values()] for cluster in clusters]
         print(table([["CLUSTER", "HOST", "JOB", "DASHBOARD"], *cells]))
-    return OK, ""

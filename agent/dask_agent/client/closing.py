@@ -10,6 +10,7 @@ from distributed import Scheduler, Security
 from dask_agent.closed.dashboard import closed_scheduler
 from dask_agent.closed.keys import tls_security
 from dask_agent.closed.records import Registration
+from dask_agent.plan.encryption import check_closable
 
 
 def closed_options(options: dict[str, Any], section: str, owner: Registration) -> dict[str, Any]:
@@ -32,26 +33,13 @@ def closed_options(options: dict[str, Any], section: str, owner: Registration) -
     if given not in (None, True) or scheduler.get("security"):
         return options
 
-    _require_tls(options.get("protocol"), scheduler)
+    protocols = [options.get("protocol"), scheduler.get("protocol")]
+    contact = scheduler.get("contact_address")
+    check_closable(protocols, [scheduler.get("host"), contact], "security=False")
+    if contact and "://" not in contact:
+        scheduler["contact_address"] = f"tls://{contact}"
     if given is None and dask.config.get("distributed.comm.tls.scheduler.cert"):
         return options | {"security": Security()}
     shared = setting("shared_temp_directory")
     keys = owner.make_keys(shared and os.path.expanduser(os.path.expandvars(shared)))
     return options | {"security": tls_security(keys), "keys": keys}
-
-
-def _require_tls(protocol: str | None, scheduler: dict[str, Any]) -> None:
-    """Refuse a protocol that TLS cannot close, and complete an address that names none."""
-    protocols = [protocol, scheduler.get("protocol")]
-    for key in ("host", "contact_address"):
-        if "://" in str(scheduler.get(key)):
-            protocols.append(scheduler[key])
-    for one in filter(None, protocols):
-        if (name := str(one).partition(":")[0]) not in ("tls", "wss"):
-            raise ValueError(
-                f"the cluster is closed with TLS, which {name}:// cannot carry. Leave the protocol "
-                "out, or pass security=False to let in anyone who can reach the scheduler"
-            )
-    contact = scheduler.get("contact_address")
-    if contact and "://" not in contact:
-        scheduler["contact_address"] = f"tls://{contact}"

@@ -10,9 +10,9 @@ import dask.config
 
 from dask_agent.client.config import config_env
 from dask_agent.client.shell import Python, quote_with_variables
-from dask_agent.closed.dashboard import NO_WORKER_PAGES
 from dask_agent.closed.keys import tls_config
 from dask_agent.compat import jobqueue as compat
+from dask_agent.config.layers import WORKER_PAGES, key_variable
 from dask_agent.forkserver.libraries import CLIENTS_LIBRARIES, SHAREABLE
 
 _IN_DIRECTIVES = ("job_name", "log_directory", "queue", "account", "project")
@@ -125,15 +125,13 @@ class AgentJob(compat.Job):
         if libraries := [name for name in SHAREABLE if name in sys.modules]:
             lines.append(f"export {CLIENTS_LIBRARIES}={','.join(libraries)}")
         if self._hides_pages:
-            lines += [
-                f"export {_variable(key)}='{value}'" for key, value in NO_WORKER_PAGES.items()
-            ]
+            lines.append(f"export {key_variable(WORKER_PAGES)}='[]'")
         if self.keys:
             lines += self.find_keys(self.keys)
             # Flags cover the worker's own role. A task that calls get_client needs the client's.
             for key in tls_config(self.keys):
                 if ".client." in key or key.endswith(".ca-file"):
-                    lines.append(f'export {_variable(key)}="$dask_keys"')
+                    lines.append(f'export {key_variable(key)}="$dask_keys"')
         return lines
 
     @property
@@ -165,8 +163,3 @@ class AgentJob(compat.Job):
         if is_plain or flag + value in self.job_extra_directives:
             return directive[0]
         return start + '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
-
-
-def _variable(key: str) -> str:
-    """The environment variable that sets this key of Dask's config."""
-    return "DASK_" + key.upper().replace(".", "__").replace("-", "_")

@@ -25,9 +25,6 @@ from dask_agent.exits import BadInput
 
 S = TypeVar("S", bound=Scheduler)
 
-# Worker config. A worker's pages would be open to all, and the scheduler's show the same.
-NO_WORKER_PAGES: dict[str, object] = {"distributed.worker.http.routes": []}
-
 
 class _Gate(Router):
     def __init__(self, pages: Router, prefix: str, load: Callable[[], None]) -> None:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from dask_agent.closed.keys import throwaway_keys
 from dask_agent.exits import BadInput
+from dask_agent.private_files import write_privately
 
 _PREFIX, _FILE = "cluster-", "cluster.json"
 # An owner on another host shows that it lives by touching its folder. All in seconds.
@@ -68,7 +69,7 @@ class Registration:
         path = Path(directory or self.folder).absolute() / f"{self.folder.name}.pem"
         self.publish(keys=str(path))  # first, so that they are purged whenever we are killed
         try:
-            _write_privately(path, throwaway_keys())
+            write_privately(path, throwaway_keys())
         except OSError as error:
             raise BadInput(
                 f"cannot keep the cluster's keys in {path.parent}: {error.strerror}"
@@ -78,7 +79,7 @@ class Registration:
     def publish(self, **fields: Any) -> None:
         """Set fields of the `Record`. It is listed once it has an address."""
         self.record = self.record._replace(**fields)
-        _write_privately(self.folder / _FILE, json.dumps(self.record._asdict()).encode())
+        write_privately(self.folder / _FILE, json.dumps(self.record._asdict()).encode())
 
 
 def running() -> list[Record]:
@@ -195,9 +196,3 @@ def _delete(folder: Path) -> None:
         with suppress(OSError):
             keys.unlink()
     shutil.rmtree(folder, ignore_errors=True)
-
-
-def _write_privately(path: Path, content: bytes) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(content)
-    os.replace(draft.name, path)

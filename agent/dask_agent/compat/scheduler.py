@@ -17,6 +17,11 @@ _RECORD_FIELDS = ("expected", "stimulus_id", "processing-tasks")
 _LOSS_FIELDS = ("lost-computed-tasks", "lost-scattered-tasks")
 
 
+def client_warning(text: str) -> dict[str, bytes]:
+    """The event that, under the topic "warn", each client gives as a warning."""
+    return {"message": pickle.dumps(f"dask-agent: {text}")}
+
+
 class SchedulerCalls:
     """Each raises OSError if the scheduler cannot be reached, and another error if it refuses."""
 
@@ -89,7 +94,7 @@ class SchedulerCalls:
         )
 
     async def warn_clients(self, text: str) -> None:
-        await self.rpc.log_event(topic="warn", msg={"message": pickle.dumps(f"dask-agent: {text}")})
+        await self.rpc.log_event(topic="warn", msg=client_warning(text))
 
     async def run(self, module: ModuleType, function: str, **kwargs: Any) -> Any:
         return (await self.rpc.run_function(**run_call(module, function, kwargs)))["result"]

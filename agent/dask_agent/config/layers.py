@@ -21,6 +21,8 @@ ENVIRON = "distributed.nanny.environ"
 RESOURCES = "distributed.worker.resources"
 # Maps whose keys are the user's own names, so case matters and entries can be erased.
 NAMED_MAPS = (PRE_SPAWN, ENVIRON, RESOURCES)
+# Emptied in a closed cluster: they would be open to all, and the scheduler's show the same.
+WORKER_PAGES = "distributed.worker.http.routes"
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -87,6 +89,11 @@ def variable_key(variable: str) -> Key:
     if len(key) > 3 and dotted(key[:3]) in NAMED_MAPS:
         return (*key[:3], "__".join(parts[3:]))
     return key
+
+
+def key_variable(key: str) -> str:
+    """The variable that sets this key."""
+    return "DASK_" + key.upper().replace(".", "__").replace("-", "_")
 
 
 def all_defaults() -> Tree:

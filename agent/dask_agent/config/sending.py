@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -23,6 +22,7 @@ from dask_agent.config.layers import (
     split_key,
 )
 from dask_agent.exits import BadInput
+from dask_agent.private_files import write_privately
 from dask_agent.redact import is_secret
 
 # Linux allows 131,072 bytes for NAME=value and its terminator.
@@ -47,7 +47,12 @@ class Parcel:
             dask.config.update(tree, nested(key, value))
         blob = pack(tree, self.replaced)
         if file is not None:
-            return {OURS: _write_privately(file, blob)}
+            path = os.path.abspath(file)
+            try:
+                write_privately(path, f"{blob}\n".encode())
+            except OSError as error:
+                raise BadInput(f"cannot write {path}: {error.strerror}") from None
+            return {OURS: path}
         advice = "name a file for it (file= or --file), and only its path is passed"
         if self.secrets:
             raise BadInput(f"{self.secrets[0]} is a secret and travels only in a file: {advice}")
@@ -118,19 +123,3 @@ def _check_sendable(name: str, value: object) -> None:
             f"config key {name} holds a {type(value).__name__}, which cannot be sent; "
             "use text, numbers, lists, or maps with text keys"
         )
-
-
-def _write_privately(file: str | os.PathLike[str], blob: str) -> str:
-    path = os.path.abspath(file)
-    try:
-        # A new file, so that nobody who could read an older one can read this.
-        with tempfile.NamedTemporaryFile("w", dir=os.path.dirname(path), delete=False) as draft:
-            draft.write(blob + "\n")
-        try:
-            os.replace(draft.name, path)
-        except OSError:
-            os.unlink(draft.name)
-            raise
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
-    return path

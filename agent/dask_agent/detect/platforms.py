@@ -96,6 +96,7 @@ def detect_task(
         task = _under_launcher(task, host, launcher)
         if system == "pbs" and "NCPUS" in host.environ:
             task = pbs.under_launcher(task, host)
+    task = task._replace(is_contained=task.platform in CONTAINERS and forced != "local")
     if forced != "auto":
         task = task._replace(evidence="agent.platform")
     if tasks_per_host:

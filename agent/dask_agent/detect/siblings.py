@@ -5,20 +5,18 @@ the whole list to all of them. Such a socket is no file, and goes with its proce
 """
 
 import hashlib
-import json
 import os
 import socket
-import struct
 import time
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
+from dask_agent.channel import Channel, peer_uid
 from dask_agent.detect.host import Host
 from dask_agent.detect.task import Task
 
 _RETRY_PERIOD = 0.01
 _MESSAGE_TIMEOUT = 5.0
-_LONGEST_MESSAGE = 1 << 24
 
 
 class View(NamedTuple):
@@ -49,7 +47,7 @@ def compare_views(host: Host, task: Task, view: View, wait: float) -> Comparison
                 sock.bind(address)
             except OSError:
                 # The collector may not be listening yet, or may just have left.
-                with suppress(OSError, ValueError):
+                with suppress(OSError, EOFError, ValueError):
                     return _report(sock, address, view, wait)
             else:
                 return _collect(sock, view, task.local_size, deadline)
@@ -58,56 +56,45 @@ def compare_views(host: Host, task: Task, view: View, wait: float) -> Comparison
 
 
 def _collect(listener: socket.socket, view: View, expected: int, deadline: float) -> Comparison:
-    arrivals: list[tuple[View, socket.socket | None]] = [(view, None)]
+    arrivals: list[tuple[View, Channel | None]] = [(view, None)]
     with ExitStack() as connections:
         listener.listen(expected)
         while len(arrivals) < expected and (left := deadline - time.monotonic()) > 0:
             listener.settimeout(left)
-            with suppress(OSError, ValueError, TypeError):
-                sibling = connections.enter_context(listener.accept()[0])
-                _check_user(sibling)
-                sibling.settimeout(_MESSAGE_TIMEOUT)
-                arrivals.append((_view(_receive(sibling)), sibling))
+            with suppress(OSError, EOFError, ValueError, TypeError):
+                sibling = _channel(connections.enter_context(listener.accept()[0]))
+                sibling.sock.settimeout(_MESSAGE_TIMEOUT)
+                arrivals.append((_view(sibling.wait()), sibling))
         listener.close()
 
         arrivals.sort(key=lambda arrival: arrival[0].local_rank)
         views = tuple(view for view, _ in arrivals)
-        for position, (_, connection) in enumerate(arrivals):
-            if connection is None:
+        for position, (_, channel) in enumerate(arrivals):
+            if channel:
+                channel.send([views, position])
+            else:
                 ours = position
-                continue
-            with suppress(OSError):
-                _send(connection, Comparison(views, position))
     return Comparison(views, ours)
 
 
 def _report(sock: socket.socket, address: str, view: View, wait: float) -> Comparison:
     sock.settimeout(wait + _MESSAGE_TIMEOUT)
     sock.connect(address)
-    _check_user(sock)
-    _send(sock, view)
+    collector = _channel(sock)
+    collector.send(list(view))
     try:
-        views, ours = _receive(sock)
+        views, ours = collector.wait()
     except TimeoutError:
         # The collector is frozen, and may yet give any of our cards to the others.
         return Comparison((view._replace(cards=()),), 0)
     return Comparison(tuple(map(_view, views)), ours)
 
 
-def _check_user(sock: socket.socket) -> None:
-    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    if struct.unpack("iII", credentials)[1] != os.geteuid():
+def _channel(sock: socket.socket) -> Channel:
+    if peer_uid(sock) != os.geteuid():
         sock.close()
         raise PermissionError("the peer is another user")
-
-
-def _send(sock: socket.socket, message: object) -> None:
-    sock.sendall(json.dumps(message).encode() + b"\n")
-
-
-def _receive(sock: socket.socket) -> Any:
-    with sock.makefile("rb") as stream:
-        return json.loads(stream.readline(_LONGEST_MESSAGE))
+    return Channel(sock)
 
 
 def _view(message: Any) -> View:

@@ -9,6 +9,7 @@ class Task(NamedTuple):
     platform: str = "local"
     evidence: str = "no batch system's variables are set"
     batch_system: str | None = None
+    is_contained: bool = False  # so that it shares no home folder, and no keys, with its cluster
     job: str = ""
     element: str = ""  # the index in an array job
     step: str = ""  # tells the launches within one job apart

@@ -11,11 +11,19 @@ from dask_agent import compat
 from dask_agent.child import Supervisor
 from dask_agent.closed.keys import tls_config
 from dask_agent.config.blobs import DASKS, OURS, Tree
-from dask_agent.config.layers import DEFAULT, dotted, leaves, nested, receive, variable_key
+from dask_agent.config.layers import (
+    DEFAULT,
+    dotted,
+    key_variable,
+    leaves,
+    nested,
+    receive,
+    variable_key,
+)
 from dask_agent.exits import BadInput
 from dask_agent.plan.environment import given_variables
 from dask_agent.plan.model import Plan
-from dask_agent.processes import exec_command
+from dask_agent.processes import add_cpus, exec_command
 from dask_agent.protocol import ProcessId
 from dask_agent.rendezvous import USERS_CONFIG, Rendezvous
 
@@ -29,10 +37,10 @@ def main(plan: Plan, process: ProcessId, address: str) -> None:
         environ = dict(request.environ)
         config = _take_our_config(plan, environ)
         if plan.rendezvous:
-            plan.hosting.take_cpus()
+            add_cpus(plan.hosting.cpus)
             for key, value in _way_in(plan, plan.rendezvous, address).items():
                 dask.config.set({key: value}, config=config)
-                environ.pop("DASK_" + key.upper().replace(".", "__").replace("-", "_"), None)
+                environ.pop(key_variable(key), None)
             _hand_on(config, plan.rendezvous.command_config, environ)
             if not os.path.exists(environ.get("DASK_ROOT_CONFIG", "/etc/dask")):
                 # For a command that goes on to set a DASK_CONFIG of its own.

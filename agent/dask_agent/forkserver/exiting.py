@@ -17,6 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from dask_agent.processes import exit_now
+
 # What their objects hold is the kernel's to free, or a file, which is looked for.
 _NEEDS_NO_FINALIZER = {"distributed", "tornado", "zict", *sys.stdlib_module_names}
 
@@ -27,10 +29,8 @@ def exit_child() -> NoReturn:
     atexit._run_exitfuncs()
     with suppress(Exception):
         if not (_has_file_to_write() or _has_object_to_finalize() or _has_new_native_code()):
-            for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
-                stream.flush()
             ctypes.CDLL(None).fflush(None)
-            os._exit(0)
+            exit_now()
     sys.exit()
 
 

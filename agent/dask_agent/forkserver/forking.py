@@ -11,7 +11,7 @@ from dask_agent.forkserver.hazards import reseed
 from dask_agent.forkserver.reexec import Job, re_exec
 from dask_agent.nanny.inheritance import Inheritance
 from dask_agent.plan.model import Plan
-from dask_agent.planner.prepare import open_files_for
+from dask_agent.processes import open_files_for
 from dask_agent.protocol import ProcessId
 
 

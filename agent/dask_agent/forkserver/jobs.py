@@ -4,13 +4,14 @@ import os
 import resource
 import socket
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from dask_agent.channel import Channel
 from dask_agent.forkserver.forking import Snapshot
-from dask_agent.forkserver.reexec import Job
+from dask_agent.forkserver.reexec import Job, re_exec
 from dask_agent.plan.model import Plan
-from dask_agent.planner.prepare import open_files_for
+from dask_agent.processes import open_files_for
 from dask_agent.protocol import ProcessId, TaskId
 
 PRELOADS_SECURITY = "security.pickle"  # in scratch, where a nanny leaves it for the link
@@ -68,9 +69,6 @@ def command(plan: Plan, process: ProcessId, address: str) -> None:
 
 
 def nannies(orders: list[NannyOrder], snapshot: Snapshot, fork_server: socket.socket) -> None:
-    from functools import partial
-
-    from dask_agent.forkserver.reexec import re_exec
     from dask_agent.nanny.main import main
 
     # Not the hard limit, or a preload that raises it to that would seem to have changed nothing.

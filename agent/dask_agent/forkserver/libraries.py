@@ -16,7 +16,11 @@ SHAREABLE = (
 )
 
 
+def with_parents(modules: Iterable[str]) -> set[str]:
+    """All that an import of these modules would load."""
+    return {name.rsplit(".", up)[0] for name in modules for up in range(name.count(".") + 1)}
+
+
 def shareable(modules: Iterable[str]) -> list[str]:
-    """Those that an import of these modules would load."""
-    loaded = {name.rsplit(".", up)[0] for name in modules for up in range(name.count(".") + 1)}
+    loaded = with_parents(modules)
     return [name for name in SHAREABLE if name in loaded]

@@ -23,7 +23,7 @@ from dask_agent.forkserver.oom import OomCounter
 from dask_agent.forkserver.reexec import Job
 from dask_agent.forkserver.tasks import ServedTask
 from dask_agent.plan.model import Plan
-from dask_agent.planner.main import has_nanny_preloads, unpack_plan
+from dask_agent.plan.packing import unpack_plan
 from dask_agent.protocol import (
     EARLY_COMMAND,
     FORK_REPLIES,
@@ -225,7 +225,7 @@ class ForkServer:
         order = NannyOrder(task, nanny, plan, slot, address)
         for child in self.children:
             # A preload may change its whole process, which must not reach another task's workers.
-            may_join = task in child.owners.values() or not has_nanny_preloads(plan)
+            may_join = task in child.owners.values() or not plan.has_nanny_preloads
             if child.nannies and not child.pid and may_join:
                 child.owners[nanny] = task
                 child.nannies.append(order)

@@ -7,7 +7,7 @@ from importlib import import_module
 import dask.config
 
 from dask_agent.compat import tls
-from dask_agent.config.layers import NAMED_MAPS
+from dask_agent.config.layers import NAMED_MAPS, WORKER_PAGES
 from dask_agent.dask_logs import set_up_dask_logs
 from dask_agent.plan.model import Plan
 
@@ -36,7 +36,7 @@ def warm_up_for_nannies() -> None:
 
 def warm_up_for_workers() -> None:
     """What neither the link nor the nannies should wait for."""
-    routes = dask.config.get("distributed.worker.http.routes")
+    routes = dask.config.get(WORKER_PAGES)
     _import(*_FOR_WORKERS, *(name for name in routes if name.startswith("distributed.")))
     if "numpy" in sys.modules:
         _import("numpy.random")

@@ -13,7 +13,7 @@ from dask_agent.child import Supervisor, survive_signals
 from dask_agent.exits import BadInput
 from dask_agent.link.connect import Attempt, Unreachable, locate
 from dask_agent.plan.model import Plan, Target
-from dask_agent.protocol import LINK, LINK_ORDERS, RENDEZVOUS_EVENTS, WATCH_EVENTS, ProcessId
+from dask_agent.protocol import LINK, RENDEZVOUS_EVENTS, WATCH_EVENTS, WATCH_ORDERS
 from dask_agent.retries import longest_pause, retrying
 
 _FAILED = "the link to the scheduler failed"
@@ -26,6 +26,7 @@ class Link(ABC):
     def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
         self.plan, self.supervisor, self.target = plan, supervisor, plan.target
         self.watch = supervisor.events(WATCH_EVENTS)
+        self.handlers = [WATCH_ORDERS.handled_by(self)]
         self.death_timeout = plan.settings.scheduler_wait
         self.tasks: set[asyncio.Task[None]] = set()
         self.address = ""
@@ -50,7 +51,7 @@ class Link(ABC):
         """On a new connection, since the one that is held may have been dropped in silence."""
 
     async def run(self) -> None:
-        self.supervisor.dispatch_orders(LINK_ORDERS.handled_by(self))
+        self.supervisor.dispatch_orders(*self.handlers)
         while True:
             self._watching = asyncio.create_task(self.keep_connected())
             await asyncio.wait([self._watching])
@@ -129,20 +130,6 @@ class Link(ABC):
         if self.address and not self._is_probing:  # without one, the first answer will do
             self._is_probing = True
             self.spawn(ask_until_answered())
-
-    # The rest need Dask's protocol, and a guard gives none of them.
-
-    def announce(self, rank: int) -> None:
-        raise NotImplementedError
-
-    def retire(self, address: str) -> None:
-        raise NotImplementedError
-
-    def remove(self, worker: ProcessId, address: str, expected: bool) -> None:
-        raise NotImplementedError
-
-    def warn_clients(self, text: str) -> None:
-        raise NotImplementedError
 
 
 def _is_unreachable(error: BaseException) -> bool:

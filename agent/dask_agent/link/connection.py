@@ -18,7 +18,7 @@ from dask_agent.compat.comm import introduce, open_comm, shake_hands
 from dask_agent.compat.scheduler import SchedulerCalls
 from dask_agent.exits import BadInput
 from dask_agent.link.connect import Attempt, Unreachable
-from dask_agent.plan.options import check_plain, missing_keys
+from dask_agent.plan.encryption import check_plain, missing_keys
 
 _FOR_A_BUSY_SCHEDULER = 60.0
 

@@ -16,7 +16,7 @@ from dask_agent.link.scheduler_gpu import scheduler_gpu
 from dask_agent.link.walltime import Walltime
 from dask_agent.log import one_line
 from dask_agent.plan.model import Plan
-from dask_agent.protocol import DRAIN_EVENTS, POOL_EVENTS, ProcessId
+from dask_agent.protocol import DRAIN_EVENTS, POOL_EVENTS, POOL_ORDERS, ProcessId
 from dask_agent.retries import retrying
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ T = TypeVar("T")
 class DaskLink(Link):
     def __init__(self, plan: Plan, supervisor: Supervisor) -> None:
         super().__init__(plan, supervisor)
+        self.handlers.append(POOL_ORDERS.handled_by(self))
         self.connection: Connection | None = None  # the latest
         self.has_connected = asyncio.Event()
         self.walltime: Walltime | None = None

@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import socket
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,8 @@ from dask_agent.forkserver.jobs import PRELOADS_SECURITY, NannyOrder
 from dask_agent.forkserver.warm import warm_up
 from dask_agent.nanny.inheritance import Origin
 from dask_agent.plan.model import CUDA_CLASS, Plan
+from dask_agent.private_files import write_privately
+from dask_agent.processes import exit_now
 from dask_agent.protocol import (
     FORK_REPLIES,
     FORK_REQUESTS,
@@ -46,9 +47,7 @@ def main(orders: list[NannyOrder], fork_server_fd: int, imported_for: Plan) -> N
         await asyncio.gather(*(nanny.serve(imported_for.config) for nanny in nannies))
 
     run_loop(serve_all())
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        stream.flush()
-    os._exit(0)
+    exit_now()
 
 
 class NannyControl:
@@ -107,8 +106,7 @@ class NannyControl:
     def preloads_have_run(self, scheduler: str, new_security: dict[str, Any] | None) -> None:
         if new_security:
             path = Path(self.order.plan.scratch, PRELOADS_SECURITY)
-            path.with_suffix(".new").write_bytes(pickle.dumps(new_security))
-            path.with_suffix(".new").replace(path)
+            write_privately(path, pickle.dumps(new_security))
         if scheduler != self.order.address:
             self.supervisor.events(WATCH_EVENTS).redirected(scheduler)
 

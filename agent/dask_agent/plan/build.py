@@ -4,21 +4,21 @@ from dataclasses import replace
 
 from dask.utils import format_bytes
 
-from dask_agent.config.layers import ENVIRON, PRE_SPAWN, RESOURCES, Config, split_key
+from dask_agent.config.layers import NAMED_MAPS, PRE_SPAWN, Config, split_key
 from dask_agent.detect.gpus import NVIDIA
 from dask_agent.detect.host import Sourced
-from dask_agent.detect.platforms import CONTAINERS
 from dask_agent.detect.task import Task
 from dask_agent.exits import BadInput, GpuUnusable
 from dask_agent.plan import environment
 from dask_agent.plan.cards import reason_to_need_gpu
+from dask_agent.plan.encryption import check_encryption
 from dask_agent.plan.facts import Facts
 from dask_agent.plan.layout import lay_out
-from dask_agent.plan.model import Flags, Hosting, Plan, Request, WorkerPlan
+from dask_agent.plan.model import Flags, Hosting, Plan, Request, Share, WorkerPlan
 from dask_agent.plan.network import worker_networks
 from dask_agent.plan.notes import for_run, for_workers
-from dask_agent.plan.options import check_encryption, worker_options
-from dask_agent.plan.share import Share, take_share
+from dask_agent.plan.options import worker_options
+from dask_agent.plan.share import take_share
 from dask_agent.plan.workers import plan_workers
 from dask_agent.processes import HASH_SEED
 
@@ -28,9 +28,8 @@ def build_plan(request: Request, facts: Facts) -> Plan:
     config, task, target = facts.config, facts.task, facts.target.value
     starts_workers = role in ("worker", "run")
     if role == "worker" and target.address:
-        is_contained = facts.task.platform in CONTAINERS and facts.settings.platform != "local"
         spec = flags.get("spec_options", {})
-        may_find_keys = not is_contained or "security" in spec
+        may_find_keys = not task.is_contained or "security" in spec
         check_encryption(target.address, config.values, may_find_keys)
     options = worker_options(request, config) if starts_workers else {}
     if starts_workers:
@@ -58,7 +57,6 @@ def build_plan(request: Request, facts: Facts) -> Plan:
     if spares_first_task and task.rank == 0:
         hosting = Hosting(worker_networks(flags, facts.host, 1)[0]["host"])
         values["workers"] = Sourced(0, "--nworkers")
-        variables = environment.fit_threads(facts.variables, share.cpus.value, 1, notes)
         if task.size == 1:
             notes.append("--nworkers 0 leaves this run with no worker, as it has no other task")
     elif starts_workers:
@@ -81,7 +79,7 @@ def build_plan(request: Request, facts: Facts) -> Plan:
             kept = format_bytes(layout.memory_kept)
             values["memory kept"] = Sourced(kept, "for the scheduler and the command")
         notes += for_workers(flags, facts)
-    else:
+    if not workers:
         variables = environment.fit_threads(facts.variables, share.cpus.value, 1, notes)
     if role == "run" and task.rank == 0:
         notes += for_run(facts)
@@ -167,7 +165,7 @@ def _timeouts(flags: Flags, facts: Facts, grace: float) -> dict[str, Sourced[obj
 
 def _settle(config: Config, variables: dict[str, Sourced[str | None]], share: Share) -> None:
     """Leave the config as the nannies and workers should see it."""
-    for named_map in (PRE_SPAWN, ENVIRON, RESOURCES):
+    for named_map in NAMED_MAPS:
         entries = config.get(named_map)
         for name, value in list(entries.items()):
             if value is None:

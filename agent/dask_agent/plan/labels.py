@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 # A task takes 1 of a label, so a worker offers more than it could ever use at once.
@@ -32,6 +33,10 @@ def label(name: str, text: str) -> str:
     """`site`, `lab-2` -> `SITE_LAB_2`."""
     spelled = "".join(char if char.isascii() else f"U{ord(char):X}" for char in f"{name} {text}")
     return parse_product(text).model if name.upper() == "GPU" else "_".join(_words(spelled))
+
+
+def describe(resources: Iterable[tuple[str, float]]) -> str:
+    return " ".join(name if n == UNLIMITED else f"{name}={n:.15g}" for name, n in resources)
 
 
 def amount(value: object) -> float | None:

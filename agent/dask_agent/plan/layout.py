@@ -14,8 +14,7 @@ from dask_agent.log import count
 from dask_agent.plan import sizes
 from dask_agent.plan.cards import dask_cuda_flag, names_cuda_class
 from dask_agent.plan.facts import Facts
-from dask_agent.plan.model import CUDA_CLASS, DEFAULT_CLASS, Flags, Request
-from dask_agent.plan.share import Share
+from dask_agent.plan.model import CUDA_CLASS, DEFAULT_CLASS, Flags, Request, Share
 
 _MOST_MEMORY_KEPT = 4 << 30  # on a host
 

@@ -3,19 +3,16 @@
 Values are named tuples where they can be, since each dataclass adds a millisecond to every start.
 """
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from dask_agent.config.settings import Settings
 from dask_agent.exits import BadInput
 
 if TYPE_CHECKING:
-    from dask_agent.detect.gpus import Gpu
+    from dask_agent.detect.gpus import Found, Gpu
     from dask_agent.detect.host import Sourced
     from dask_agent.detect.task import Task
-    from dask_agent.plan.share import Share
     from dask_agent.rendezvous import Rendezvous
 
 CUDA_CLASS = "dask_cuda.CUDAWorker"
@@ -134,12 +131,23 @@ class WorkerPlan(NamedTuple):
     cls: str
     nthreads: int
     memory_limit: int  # 0 for none
-    gpu: "Gpu | None"  # the first of `gpus`
+    gpus: "tuple[Gpu, ...]"  # its own cards
     affinity: tuple[int, ...]
     resources: dict[str, float]
     env: dict[str, str]  # what it has beyond the environment that all share
     network: dict[str, Any]  # keywords for a Nanny
-    gpus: "tuple[Gpu, ...]" = ()  # its own cards
+
+    @property
+    def gpu(self) -> "Gpu | None":
+        return self.gpus[0] if self.gpus else None
+
+
+class Share(NamedTuple):
+    """What is this task's of the host."""
+
+    cpus: "Sourced[int]"
+    memory: "Sourced[int]"
+    found: "Found"
 
 
 class Target(NamedTuple):
@@ -168,10 +176,6 @@ class Hosting(NamedTuple):
     cpus: tuple[int, ...] = ()  # where they are more than this task's
     job_hosts: Sequence[str] = ()
 
-    def take_cpus(self) -> None:
-        with suppress(OSError):
-            os.sched_setaffinity(0, {*self.cpus, *os.sched_getaffinity(0)})
-
 
 class Plan(NamedTuple):
     request: Request
@@ -183,7 +187,7 @@ class Plan(NamedTuple):
     workers: list[WorkerPlan]
     options: dict[str, Any]  # keywords that every Nanny gets
     variables: dict[str, "Sourced[str | None]"]  # None for one that is erased
-    share: "Share"
+    share: Share
     scratch_parent: str
     values: dict[str, "Sourced[object]"]  # what `plan` prints
     notes: list[str]
@@ -200,6 +204,11 @@ class Plan(NamedTuple):
         """The environment in which Dask is imported."""
         merged = self.request.environ | {name: v.value for name, v in self.variables.items()}
         return {name: value for name, value in merged.items() if value is not None}
+
+    @property
+    def has_nanny_preloads(self) -> bool:
+        configured = self.config["distributed"]["nanny"]["preload"]
+        return bool(self.options.get("preload_nanny") or configured)
 
     @property
     def uses_dask_cuda(self) -> bool:

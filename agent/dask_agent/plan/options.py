@@ -2,31 +2,11 @@
 
 from typing import Any
 
-from dask_agent.config.from_flags import REQUIRE_ENCRYPTION, TLS
-from dask_agent.config.layers import Config, lookup, split_key
+from dask_agent.config.layers import Config
 from dask_agent.config.settings import checked
-from dask_agent.exits import BadInput
 from dask_agent.plan import sizes
 from dask_agent.plan.cards import names_cuda_class
 from dask_agent.plan.model import CUDA_OPTIONS, DEFAULT_CLASS, PLANNED_KEYWORDS, Flags, Request
-
-
-def missing_keys(address: str, config: dict[str, Any]) -> str | None:
-    needed = (lookup(config, split_key(f"{TLS}.{key}")) for key in ("ca-file", "worker.cert"))
-    if address.startswith("tls://") and not all(needed):
-        return f"TLS: {address} needs --tls-ca-file, --tls-cert and --tls-key"
-    return None
-
-
-def check_encryption(address: str, config: dict[str, Any], may_find_keys: bool = True) -> None:
-    if not may_find_keys and (problem := missing_keys(address, config)):
-        raise BadInput(problem)
-    check_plain(address, lookup(config, split_key(REQUIRE_ENCRYPTION)))
-
-
-def check_plain(address: str, requires_encryption: bool) -> None:
-    if address.startswith(("tcp://", "ws://")) and requires_encryption:
-        raise BadInput(f"TLS: encryption is required, but {address} is plain; use tls://")
 
 
 def worker_options(request: Request, config: Config) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dask_agent.log import count, one_line, table
-from dask_agent.plan.labels import UNLIMITED
+from dask_agent.plan import labels
 from dask_agent.plan.model import Plan
 from dask_agent.redact import shown
 
@@ -70,10 +70,7 @@ def as_text(plan: Plan) -> str:
             [
                 worker.name or "(left to Dask)",
                 ", ".join(f"{gpu.name} {gpu.uuid}" for gpu in worker.gpus) or "none",
-                " ".join(
-                    name if amount == UNLIMITED else f"{name}={amount:.15g}"
-                    for name, amount in worker.resources.items()
-                ),
+                labels.describe(worker.resources.items()),
             ]
             for worker in plan.workers
         ]

@@ -1,28 +1,17 @@
 """This task's share of the host: the tasks on it split what the job holds, once."""
 
-from typing import NamedTuple
-
 from dask_agent.detect.cgroups import Limit
-from dask_agent.detect.gpus import Found
 from dask_agent.detect.host import Sourced
 from dask_agent.detect.task import Task
 from dask_agent.plan.cards import own_gpus
 from dask_agent.plan.facts import Facts
-from dask_agent.plan.model import Request
+from dask_agent.plan.model import Request, Share
 
 _SYSTEM_RESERVE = 512 << 20
 
 
-class Share(NamedTuple):
-    cpus: Sourced[int]
-    memory: Sourced[int]
-    found: Found
-    hides_gpus: bool = False  # the host may have some, but they are not ours
-
-
 def take_share(request: Request, facts: Facts) -> Share:
-    found = own_gpus(request, facts)
-    return Share(_cpus(facts), _memory(facts), found, found.are_anothers)
+    return Share(_cpus(facts), _memory(facts), own_gpus(request, facts))
 
 
 def _cpus(facts: Facts) -> Sourced[int]:

@@ -10,8 +10,7 @@ from dask_agent.log import count
 from dask_agent.plan import network, resources
 from dask_agent.plan.facts import Facts
 from dask_agent.plan.layout import Layout
-from dask_agent.plan.model import CUDA_CLASS, Flags, WorkerPlan
-from dask_agent.plan.share import Share
+from dask_agent.plan.model import CUDA_CLASS, Flags, Share, WorkerPlan
 
 
 def plan_workers(
@@ -36,7 +35,6 @@ def plan_workers(
             cls=layout.cls.value,
             nthreads=layout.nthreads.value,
             memory_limit=layout.memory_limit.value,
-            gpu=gpus[0] if gpus else None,
             gpus=gpus,
             affinity=tuple(sorted(near)) or host.affinity,
             resources={key: offers[key] for key in offers if key not in erased} | chosen,
@@ -57,14 +55,14 @@ def _check_gpu_resource(
             f"the resource GPU is {offered:g}, but each worker has {count(cards, 'card')}; pass "
             f"--gpus-per-worker {offered:g} for more, or give the resource another name"
         )
-    if offered and not cards and share.hides_gpus:
+    if offered and not cards and share.found.are_anothers:
         del chosen["GPU"]
         notes.append(f"the resource GPU={offered:g} is not offered, since this task has no card")
 
 
 def _masks(gpus: tuple[Gpu, ...], share: Share, cls: str) -> dict[str, str]:
     if not gpus:
-        return {MASK: "", ROCR_MASK: ""} if share.hides_gpus else {}
+        return {MASK: "", ROCR_MASK: ""} if share.found.are_anothers else {}
     if cls == CUDA_CLASS and len(gpus) == 1 and not gpus[0].is_slice:
         # As under `dask cuda worker`: NVLink and CUDA IPC reach only cards that are in sight.
         cards = [gpu for gpu in share.found.gpus if not gpu.is_slice]

@@ -1,1 +1,1 @@
-"""Making a task's plan and its files: in the fork server, or a child of it for further tasks."""
+"""The process that makes each task's plan and files, while the fork server imports."""

@@ -14,6 +14,7 @@ from dask_agent.exits import BadInput, Failure
 from dask_agent.forkserver.libraries import CLIENTS_LIBRARIES, shareable
 from dask_agent.log import count
 from dask_agent.plan.model import Plan
+from dask_agent.processes import open_files_for
 from dask_agent.protocol import Leftovers, TaskId
 
 _SETTLED = 60  # seconds; a younger folder may be about to be locked
@@ -64,11 +65,6 @@ def _check_open_files(workers: int) -> None:
             f"the hard limit on open files (ulimit -Hn) is {most}, and {count(workers, 'worker')} "
             f"would need {needed}; raise it, or start fewer"
         )
-
-
-def open_files_for(workers: int) -> int:
-    """What the busiest of our processes holds, which is that of the nannies."""
-    return 40 + 12 * workers
 
 
 def _kernel_id() -> str:

@@ -12,7 +12,8 @@ import dask.config
 import psutil
 
 from dask_agent.closed.keys import tls_config
-from dask_agent.detect.launchers import LAUNCHERS
+from dask_agent.config.layers import WORKER_PAGES
+from dask_agent.detect.launchers import BATCH_LAUNCHERS, LAUNCHERS
 from dask_agent.exits import BadInput
 from dask_agent.plan.model import Hosting, Plan, Target
 from dask_agent.planner.script import Script
@@ -26,9 +27,9 @@ _OF_THIS_LAUNCH = re.compile(
 )
 # Each has one launch's tasks as its children, and no others.
 _DAEMONS = {
-    "slurmstepd",
-    "flux-shell",
-    *(name for one in LAUNCHERS.values() for name in one.daemons),
+    name
+    for launcher in (*LAUNCHERS.values(), BATCH_LAUNCHERS["slurm"], BATCH_LAUNCHERS["flux"])
+    for name in launcher.daemons
 }
 
 
@@ -86,7 +87,7 @@ def _enclosed(plan: Plan, rendezvous: Rendezvous) -> Plan:
     """Shut the doors of a `run`: TLS, no pages on workers, and loopback where that is enough."""
     config = copy.deepcopy(plan.config)
     changes = tls_config(rendezvous.keys) if plan.settings.tls else {}
-    changes["distributed.worker.http.routes"] = []
+    changes[WORKER_PAGES] = []
     dask.config.set(changes, config=config)
     loopback = "127.0.0.1" if plan.task.size == plan.task.local_size else None
     workers = [

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dask_agent.forkserver.libraries import SHAREABLE, shareable
+from dask_agent.forkserver.libraries import SHAREABLE, shareable, with_parents
 from dask_agent.processes import is_python
 
 _MOST_SOURCE = 200_000  # bytes, which take about 40 ms to parse
@@ -111,10 +111,7 @@ class Script:
             self._follow([name for node in nodes for name in _imported(node, package)])
 
     def _follow(self, modules: list[str]) -> None:
-        with_parents = {
-            name.rsplit(".", up)[0] for name in modules for up in range(name.count(".") + 1)
-        }
-        new = sorted(with_parents - self.imports)
+        new = sorted(with_parents(modules) - self.imports)
         self.imports.update(new)
         for name in new:
             if self._budget > 0 and name.partition(".")[0] not in _NOT_READ:

@@ -11,8 +11,7 @@ from dask_agent.closed.keys import tls_config
 from dask_agent.compat.server import run_dasks_command, serve_until_signalled
 from dask_agent.compat.serving import run_loop
 from dask_agent.detect.gpus import pinning
-from dask_agent.detect.platforms import CONTAINERS
-from dask_agent.exits import BadInput
+from dask_agent.plan.encryption import check_closable
 from dask_agent.plan.model import Plan
 from dask_agent.protocol import SCHEDULER, SCHEDULER_EVENTS
 from dask_agent.scheduler.build import FAILED, OwnScheduler
@@ -35,8 +34,7 @@ def _serve_alone(plan: Plan, supervisor: Supervisor) -> None:
     flags = plan.request.flags
     # Dask's own clients must get into what Dask's own line started. In a container, keys cannot be
     # shared, and the network is the boundary.
-    is_contained = plan.task.platform in CONTAINERS and plan.settings.platform != "local"
-    stays_open = flags.get("taken_over") or is_contained
+    stays_open = flags.get("taken_over") or plan.task.is_contained
     is_closed = flags.get("tls", plan.settings.tls and not stays_open)
     own = OwnScheduler(plan, supervisor, keys="" if is_closed else None)
     own.when_serving = supervisor.events(SCHEDULER_EVENTS).serving
@@ -54,16 +52,7 @@ def _serve_alone(plan: Plan, supervisor: Supervisor) -> None:
 
 
 def _with_throwaway_keys(own: OwnScheduler, options: dict[str, Any]) -> dict[str, Any]:
-    protocols = (
-        options["protocol"] if isinstance(options["protocol"], list) else [options["protocol"]]
-    )
-    if "://" in (options["host"] or ""):
-        protocols = [*protocols, options["host"]]
-    for one in filter(None, protocols):
-        if (name := one.partition(":")[0]) not in ("tls", "wss"):
-            raise BadInput(
-                f"the scheduler is closed with TLS, which {name}:// cannot carry; leave the "
-                "protocol out, or pass --no-tls to let in anyone who can reach it"
-            )
+    given = options["protocol"]
+    check_closable(given if isinstance(given, list) else [given], [options["host"]], "--no-tls")
     dask.config.set(tls_config(own.make_keys()))
-    return options | {"security": None, "protocol": options["protocol"] or "tls"}
+    return options | {"security": None, "protocol": given or "tls"}

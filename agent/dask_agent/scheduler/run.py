@@ -6,7 +6,6 @@ import json
 import os
 import shlex
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,8 @@ from dask_agent.closed.dashboard import dashboard_link
 from dask_agent.closed.keys import throwaway_keys
 from dask_agent.compat.server import start_report
 from dask_agent.plan.model import Plan
+from dask_agent.private_files import write_privately
+from dask_agent.processes import add_cpus
 from dask_agent.protocol import ASSEMBLY_EVENTS, SCHEDULER_EVENTS, SCHEDULER_ORDERS
 from dask_agent.redact import redact
 from dask_agent.scheduler.build import OwnScheduler
@@ -37,9 +38,9 @@ class Host(SchedulerPlugin):
 
     async def serve(self) -> None:
         plan, hosting, flags = self.plan, self.plan.hosting, self.plan.request.flags
-        hosting.take_cpus()
+        add_cpus(hosting.cpus)
         if plan.settings.tls:
-            _publish(self.rendezvous.keys, throwaway_keys())
+            write_privately(self.rendezvous.keys, throwaway_keys())
         scheduler = self.scheduler = self.own.build(
             host=hosting.host,
             port=hosting.reserved_port,
@@ -58,7 +59,7 @@ class Host(SchedulerPlugin):
             "id": scheduler.id,
             "dashboard": dashboard_link(scheduler),
         }
-        _publish(self.rendezvous.scheduler_file, json.dumps(identity).encode())
+        write_privately(self.rendezvous.scheduler_file, json.dumps(identity).encode())
         self.supervisor.events(SCHEDULER_EVENTS).serving(scheduler.address)
         await scheduler.finished()
         self.own.forget()
@@ -110,9 +111,3 @@ class _Orders:
 
     def close(self) -> None:
         self.closing = asyncio.create_task(self.host.scheduler.close())
-
-
-def _publish(path: str, content: bytes) -> None:
-    with open(path + ".new", "wb", opener=partial(os.open, mode=0o600)) as file:
-        file.write(content)
-    os.replace(file.name, path)

@@ -1,14 +1,14 @@
 """Tasks that ask for resources which no worker has."""
 
-import pickle
 from collections.abc import Callable
 from typing import Any
 
 from tornado.ioloop import PeriodicCallback
 
 from dask_agent.compat import server
+from dask_agent.compat.scheduler import client_warning
 from dask_agent.log import one_line
-from dask_agent.plan.labels import UNLIMITED
+from dask_agent.plan import labels
 
 _BETWEEN_LOOKS = 2000  # milliseconds; a request is reported when it has been seen twice
 _MOST_SHOWN = 5
@@ -44,7 +44,7 @@ class Unrunnable:
             if asked not in self._told:
                 self._told.add(asked)
                 self.log(text)
-                self.scheduler.log_event("warn", {"message": pickle.dumps(f"dask-agent: {text}")})
+                self.scheduler.log_event("warn", client_warning(text))
             if self.is_final:
                 server.fail_for_want_of_a_worker(self.scheduler, hopeless[asked], text)
         self._seen = set(hopeless)
@@ -55,7 +55,4 @@ class Unrunnable:
 
 
 def _describe(resources: Resources) -> str:
-    pairs = sorted(resources)
-    return (
-        " ".join(name if n == UNLIMITED else f"{name}={n:.15g}" for name, n in pairs) or "nothing"
-    )
+    return labels.describe(sorted(resources)) or "nothing"

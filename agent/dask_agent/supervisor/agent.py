@@ -31,6 +31,8 @@ from dask_agent.supervisor.workers import Workers
 
 Order = tuple[ProcessId, Message]
 
+_CARRY_SECRETS = ("plan", "import_for", "add_task")  # in the environment and the config
+
 
 class Agent:
     """An event from a task goes to its role. Any other goes to all, and each knows its own."""
@@ -58,13 +60,9 @@ class Agent:
         context.task_process.admit()
         context.task_process.set_up_log(settings.log_format, None)
         request = self.request._replace(environ=environ)._asdict()
-        fork_server = context.orders_for(FORK_SERVER, BOOT_ORDERS)
-        if not self.shares:
-            fork_server.plan_and_import(task, request, self.supervisor)
-        else:
-            if not self._admitted:
-                fork_server.start_planner(self.supervisor)
-            context.orders_for(PLANNER, PLANNER_ORDERS).plan(task, request)
+        if not self._admitted:
+            context.orders_for(FORK_SERVER, BOOT_ORDERS).start_planner(self.supervisor)
+        context.orders_for(PLANNER, PLANNER_ORDERS).plan(task, request, is_alone=not self.shares)
         self._admitted += 1
 
     def drop_task(self, task: TaskId) -> None:
@@ -156,19 +154,21 @@ class Agent:
     def planned(
         self, task: TaskId, config: SupervisorConfig, summary: list[str], packed_plan: str
     ) -> None:
-        if isinstance(boot := self.roles.get(task), Boot):
-            boot.planned(config, packed_plan)
-            rank = config["rank"] if config["size"] > 1 else None
-            boot.context.task_process.set_up_log(boot.settings.log_format, rank)
-            for line in summary:
-                boot.context.log("plan", line)
-            if self.shares and not self._is_importing:
-                self._is_importing = True
-                boot.context.orders_for(FORK_SERVER, BOOT_ORDERS).import_for(packed_plan)
-            unplanned = (isinstance(r, Boot) and not r.is_planned for r in self.roles.values())
-            if self.shares and self._admitted >= config["local_size"] and not any(unplanned):
-                self.is_full = True
-                boot.context.orders_for(PLANNER, PLANNER_ORDERS).finish()
+        if not isinstance(boot := self.roles.get(task), Boot):
+            return
+        boot.planned(config, packed_plan)
+        rank = config["rank"] if config["size"] > 1 else None
+        boot.context.task_process.set_up_log(boot.settings.log_format, rank)
+        for line in summary:
+            boot.context.log("plan", line)
+        if not self._is_importing:
+            self._is_importing = True
+            boot.context.orders_for(FORK_SERVER, BOOT_ORDERS).import_for(task, packed_plan)
+        expected = config["local_size"] if self.shares else 1
+        unplanned = (isinstance(role, Boot) and not role.is_planned for role in self.roles.values())
+        if self._admitted >= expected and not any(unplanned):
+            self.is_full = True
+            boot.context.orders_for(PLANNER, PLANNER_ORDERS).finish()
 
     def refused(self, task: TaskId, fault: Fault) -> None:
         if role := self.roles.get(task):
@@ -201,11 +201,6 @@ class Agent:
 
 def _describe(message: Message) -> str:
     _, method, args, kwargs = message
-    if method in (
-        "plan_and_import",
-        "import_for",
-        "plan",
-        "add_task",
-    ):  # these carry the environment and the config
+    if method in _CARRY_SECRETS:
         return str(method)
     return f"{method}({', '.join(map(repr, [*args, *kwargs.values()]))})"

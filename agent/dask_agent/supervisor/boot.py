@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 from dask_agent.config.settings import Settings
-from dask_agent.exits import NEVER_JOINED, OK
-from dask_agent.protocol import Exit, Fault, ProcessId, SupervisorConfig
+from dask_agent.exits import CANNOT_START, NEVER_JOINED, OK
+from dask_agent.protocol import PLANNER, Exit, Fault, ProcessId, SupervisorConfig, planner_of
 from dask_agent.supervisor.context import Context, Timer
 from dask_agent.supervisor.role import Role, stopped_by
 
@@ -65,6 +65,10 @@ class Boot(Role):
 
     def settle(self) -> None:
         return
+
+    def hung_up(self, process: ProcessId) -> None:
+        if not self.is_planned and process in (PLANNER, planner_of(self.context.task)):
+            self.end(CANNOT_START, "the planner died; see above, or look for an OOM kill")
 
     def exited(self, process: ProcessId, exit: Exit) -> None:
         """It is another task's."""

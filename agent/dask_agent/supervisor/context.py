@@ -12,7 +12,7 @@ from dask_agent.protocol import (
     FORK_SERVER,
     FORK_SERVER_ORDERS,
     LINK,
-    LINK_ORDERS,
+    POOL_ORDERS,
     TASK_ORDERS,
     Leftovers,
     Level,
@@ -40,7 +40,7 @@ class Context:
         self.leftovers = Leftovers()
         self.deadlines: dict[Timer, float] = {}
         self.fork_server = self.orders_for(FORK_SERVER, FORK_SERVER_ORDERS)
-        self.link = self.orders_for(LINK, LINK_ORDERS)
+        self.link = self.orders_for(LINK, POOL_ORDERS)
         self.task_process = self.orders_for(task_process(task), TASK_ORDERS)
         self._processes = 0
 

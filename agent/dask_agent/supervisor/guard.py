@@ -3,7 +3,7 @@
 import signal
 
 from dask_agent.exits import CANNOT_START, NEVER_JOINED, OK, SCHEDULER_LOST
-from dask_agent.processes import describe_exit, shell_status, signal_name
+from dask_agent.processes import describe_exit, shell_status
 from dask_agent.protocol import (
     GUEST_EVENTS,
     GUEST_ORDERS,
@@ -163,9 +163,6 @@ class WorkerGuard(Guard):
 
     def hung_up(self, process: ProcessId) -> None:
         self.left(process, dismissed=False)
-
-    def warn(self, number: int) -> None:
-        self.context.log("signal", f"ignoring {signal_name(number)}")
 
     def stop(self, number: int) -> None:
         self.end(OK, stopped_by(number))

@@ -44,10 +44,6 @@ class Role(ABC):
         """The first signal that says to stop."""
 
     @abstractmethod
-    def warn(self, number: int) -> None:
-        """A batch system says that the end is near."""
-
-    @abstractmethod
     def settle(self) -> None:
         """Act on the state that a batch of events and timers has left."""
 
@@ -60,6 +56,13 @@ class Role(ABC):
 
     @abstractmethod
     def failed(self, process: ProcessId, fault: Fault) -> None: ...
+
+    def warn(self, number: int) -> None:
+        """A batch system says that the end is near."""
+        self.ignore(number)
+
+    def ignore(self, number: int) -> None:
+        self.context.log("signal", f"ignoring {signal_name(number)}")
 
     def hung_up(self, process: ProcessId) -> None:
         """Of the fork server's children, the exit is the news."""
@@ -87,7 +90,7 @@ class Role(ABC):
 
     def signalled(self, number: int, from_terminal: bool) -> None:
         if number in self.config["ignored_signals"]:
-            self.context.log("signal", f"ignoring {signal_name(number)}")
+            self.ignore(number)
         elif number not in STOP_SIGNALS:
             self.warn(number)
         elif from_terminal and number == signal.SIGINT:

@@ -3,7 +3,7 @@
 import signal
 
 from dask_agent.exits import CANNOT_START, NEVER_JOINED, OK
-from dask_agent.processes import describe_exit, signal_name
+from dask_agent.processes import describe_exit
 from dask_agent.protocol import (
     SCHEDULER,
     SCHEDULER_EVENTS,
@@ -32,9 +32,6 @@ class Scheduler(Role):
     def serving(self, address: str) -> None:
         self.address = address
         self.start.cancel()
-
-    def warn(self, number: int) -> None:
-        self.context.log("signal", f"ignoring {signal_name(number)}")
 
     def stop(self, number: int) -> None:
         self.end(OK, stopped_by(number))

@@ -4,7 +4,7 @@ from enum import Enum
 
 from dask_agent.config.settings import Settings
 from dask_agent.exits import BAD_INPUT, NEVER_JOINED, SCHEDULER_LOST
-from dask_agent.protocol import LINK, Fault, ProcessId
+from dask_agent.protocol import LINK, WATCH_ORDERS, Fault, ProcessId
 from dask_agent.supervisor.context import Context, Outcome, Timer
 
 _WARN_AFTER = 10.0
@@ -39,6 +39,7 @@ class SchedulerWatch:
         self.after_a_loss = settings.scheduler_wait
         self.quiet_until = 0.0  # before this, a missing scheduler is not worth a line in the log
 
+        self._link = context.orders_for(LINK, WATCH_ORDERS)
         self._id: str | None = None
         self._has_answered = False
         self._unvouched: tuple[str, bool] | None = None
@@ -61,7 +62,7 @@ class SchedulerWatch:
     def _start_link(self) -> None:
         self.links += 1
         self.context.fork_server.start_link()
-        self.context.link.repeat()
+        self._link.repeat()
 
     def hush(self) -> None:
         """The scheduler's going is expected from here on."""
@@ -126,7 +127,7 @@ class SchedulerWatch:
         """A nanny's preload has changed the scheduler's address."""
         if self.links and not self.has_joined and address != self.address:
             self.address, self._has_answered = address, False
-            self.context.link.redirect(address)
+            self._link.redirect(address)
             if self.is_connected:
                 self.contact = Contact.ABSENT
                 self._await_scheduler()
@@ -159,7 +160,7 @@ class SchedulerWatch:
         left = max(stall - seconds, 0.2)  # the probe gets a moment, however short the timeout
         if self.contact is Contact.CONNECTED:
             self.contact = Contact.SILENT
-            self.context.link.probe()
+            self._link.probe()
             self._warning.start(min(_WARN_AFTER, stall / 3), self._warn_of_silence)
         elif self.contact is Contact.ABSENT or self._deadline.seconds_left <= left:
             return

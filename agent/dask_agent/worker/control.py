@@ -2,9 +2,7 @@
 
 import asyncio
 import math
-import os
 import random
-import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -16,7 +14,7 @@ from dask_agent.child import Supervisor, survive_signals
 from dask_agent.compat.worker import HookedWorker, is_name_taken
 from dask_agent.config.settings import Settings
 from dask_agent.plan.model import WorkerPlan
-from dask_agent.processes import STOP_SIGNALS
+from dask_agent.processes import STOP_SIGNALS, exit_now
 from dask_agent.protocol import (
     DRAIN_EVENTS,
     POOL_EVENTS,
@@ -164,9 +162,7 @@ class WorkerControl:
 
     def closed(self, tasks_still_run: bool) -> None:
         if tasks_still_run:  # the interpreter would wait for them, and nobody wants the results
-            for stream in filter(None, (sys.stdout, sys.stderr)):
-                stream.flush()
-            os._exit(0)
+            exit_now()
         self.on_closed()
 
     async def _watch_idleness(self, timeout: float) -> None:

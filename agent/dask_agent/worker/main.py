@@ -19,14 +19,12 @@ from dask_agent.compat import cuda
 from dask_agent.compat.nanny import allow_memory
 from dask_agent.compat.serving import run_loop
 from dask_agent.compat.tls import keep_errors_apart
-from dask_agent.config.layers import CARRIERS, CLIENT_ONLY, dotted
+from dask_agent.config.layers import CARRIERS, CLIENT_ONLY, WORKER_PAGES, dotted, nested, split_key
 from dask_agent.dask_logs import set_up_dask_logs
 from dask_agent.exits import Failure
 from dask_agent.plan.model import CUDA_CLASS, DEFAULT_CLASS, Plan
 from dask_agent.protocol import ProcessId
 from dask_agent.worker.control import WorkerControl
-
-_NO_PAGES: dict[str, Any] = {"distributed": {"worker": {"http": {"routes": []}}}}
 
 
 def worker_options(plan: Plan, slot: int, address: str) -> dict[str, Any]:
@@ -34,8 +32,9 @@ def worker_options(plan: Plan, slot: int, address: str) -> dict[str, Any]:
     planned, shared = plan.workers[slot], dict(plan.options)
     shared.pop("worker_class", None)
     if address.startswith("tls://") and "security" not in shared and (keys := owners_keys(address)):
-        # A closed cluster's workers serve no pages, which would show their logs to anyone.
-        plan = plan._replace(config=dask.config.merge(plan.config, _NO_PAGES))
+        plan = plan._replace(
+            config=dask.config.merge(plan.config, nested(split_key(WORKER_PAGES), []))
+        )
         shared |= {"security": tls_security(keys), "dashboard": False}
     name = planned.name
     is_text = name == plan.request.flags.get("spec_options", {}).get("name")
@@ -67,8 +66,7 @@ def make_worker(
         for key in list(dask.config.config):
             if dotted((key,)) in (*CLIENT_ONLY, *CARRIERS):
                 del dask.config.config[key]
-        routes = "distributed.worker.http.routes"
-        dask.config.set({routes: dask.config.get(routes, config=plan.config)})
+        dask.config.set({WORKER_PAGES: dask.config.get(WORKER_PAGES, config=plan.config)})
         allow_memory(planned.memory_limit)
         if planned.gpu:
             os.sched_setaffinity(0, planned.affinity)
