@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -68,13 +67,12 @@ class Rig(Lab):
             self.wait_for(sum(one.alive for one in self.processes) - 1, registered=True)
 
     def timed(self, *command, env=None, status=0):
-        began = time.monotonic()
-        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
-        done = subprocess.run(
-            list(map(str, command)), env=self.env | (env or {}), cwd=self.folder, **quiet
-        )
-        assert done.returncode == status, command
-        return time.monotonic() - began
+        process = self.start(*command, env=env)
+        assert process.popen.wait() == status, process.log
+        seconds = time.monotonic() - process.began
+        process.kill()  # the daemons of a slow file system outlive it
+        self.processes.remove(process)
+        return seconds
 
 
 @contextmanager

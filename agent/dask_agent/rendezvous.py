@@ -6,6 +6,9 @@ from collections.abc import MutableMapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from dask_agent.identity import identify, is_alive
+
+_FIRST_TASK = "first-task"
 COMMAND_ENDED = "the command has ended"
 USERS_CONFIG = "_DASK_AGENT_USERS_CONFIG"  # what DASK_CONFIG was before it named a file of ours
 
@@ -53,14 +56,24 @@ class Rendezvous(NamedTuple):
                 return {"distributed.dashboard.link": link}
         return {}
 
-    def open(self) -> None:
+    def open(self, task: int) -> None:
+        """FileExistsError if this is a first task, and another one has the folder."""
         os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
         os.makedirs(self.folder, 0o700, exist_ok=True)
         found = os.stat(self.folder)
         if found.st_uid != os.getuid() or found.st_mode & 0o077:
             raise PermissionError(0, "it is open to other users", self.folder)
-        if self.rank == 0:  # what a killed run left; the folder stays, as others may be in it
-            self._remove(*os.listdir(self.folder))
+        if self.rank == 0:
+            self._claim(task)
+            # What a killed run left. The folder stays, as others may be in it.
+            self._remove(*set(os.listdir(self.folder)) - {_FIRST_TASK})
+
+    def _claim(self, task: int) -> None:
+        claim = os.path.join(self.folder, _FIRST_TASK)
+        with suppress(FileNotFoundError):
+            if not is_alive(os.readlink(claim)):
+                os.unlink(claim)
+        os.symlink(identify(task), claim)
 
     def _remove(self, *names: str) -> None:
         for name in names:
@@ -76,7 +89,9 @@ class Rendezvous(NamedTuple):
 
     def leave(self) -> None:
         if self.rank == 0:
-            self._remove(self.scheduler_file, self.keys, self.command_config, self.starting)
+            self._remove(
+                self.scheduler_file, self.keys, self.command_config, self.starting, _FIRST_TASK
+            )
         for rank in [self.rank] if self.rank else range(1, self.size):
             token = os.path.join(self.folder, f"left.{rank}")
             with suppress(OSError):

@@ -24,8 +24,10 @@ def test_tasks_deaths_and_hints(tmp_path):
                     await worker.heartbeat()
                 [line] = usage.lines()
                 assert "5 tasks run" in line and "of 8.0 GiB, 0 MiB spilled" in line
+                assert "CPU time" not in line  # of which a moment's heartbeats know nothing
                 assert usage.peak_memory > 1 << 20
                 usage.began -= 60
+                assert "CPU time" in usage.lines()[0]
                 assert "ask for fewer CPUs" in usage.lines()[1]
 
                 held = await client.scatter(b"x" * 5000, workers=[dying.address])

@@ -73,6 +73,18 @@ def test_spilled_data_kills_neither_side(lab, scheduler, client):
     assert "memory budget" not in agent.log + peers.log
 
 
+def test_an_array_of_most_of_a_peers_memory_is_moved(lab, scheduler, client):
+    numpy = pytest.importorskip("numpy")
+    agent = lab.worker(scheduler, "--memory-limit", "1GB", "--grace", 60)
+    array = client.submit(numpy.ones, 620_000_000, "uint8")
+    wait(array)
+    peer = lab.worker(scheduler, "--memory-limit", "1GB")
+    agent.signal(signal.SIGTERM)
+    assert "moved 1 key, nothing lost" in agent.exits(0, within=90)
+    assert client.submit(len, array).result() == 620_000_000
+    assert "memory budget" not in agent.log + peer.log
+
+
 def test_many_keys(lab, scheduler, client):
     agent = lab.worker(scheduler, "--name", "w", "--grace", 1)
     values, old = client.scatter(list(range(20_000)), hash=False), workers(client)["w"]["pid"]

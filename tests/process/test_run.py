@@ -167,6 +167,16 @@ def test_what_a_killed_run_left_is_not_believed(lab):
     assert "2 in\n" in first.log and not list((lab.folder / ".dask-agent").iterdir())
 
 
+def test_a_run_that_overlaps_another_of_its_job_is_refused(lab):
+    other, first = (run(lab, WAIT, env=task_of_two(rank)) for rank in (1, 0))
+    first.logs("ready at")
+    files = sorted(lab.folder.glob(".dask-agent/mpich/*"))
+    assert "another run of this job" in run(lab, "pass", env=task_of_two(0)).exits(2)
+    assert sorted(lab.folder.glob(".dask-agent/mpich/*")) == files
+    first.signal(signal.SIGTERM)
+    first.exits(42), other.exits(0)
+
+
 def test_other_tasks_end_when_the_first_is_killed_whole(lab):
     other, first = (run(lab, WAIT, env=task_of_two(rank)) for rank in (1, 0))
     first.logs("ready at").signal_all(signal.SIGSTOP)

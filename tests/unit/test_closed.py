@@ -27,7 +27,7 @@ def test_a_record_from_another_host_counts_while_it_is_kept_fresh(tmp_path, monk
     owner = records.Registration()
     keys = Path(owner.make_keys(tmp_path))
     assert records.running() == []  # it has no address yet
-    owner.publish(address="tls://far:1", pid_space="another host")
+    owner.publish(address="tls://far:1", owner="another host/1/1")
     assert records.running() == [owner.record]
 
     def silent_for(seconds):

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from dask_agent.closed.keys import throwaway_keys
 from dask_agent.exits import BadInput
+from dask_agent.identity import identify, is_alive
 from dask_agent.private_files import write_privately
 
 _PREFIX, _FILE = "cluster-", "cluster.json"
@@ -34,9 +35,7 @@ class Record(NamedTuple):
     dashboard: str = ""  # the link, which is a secret
     rendezvous: str = ""  # the folder of a `run`
     host: str = ""
-    pid: int = 0
-    pid_space: str = ""  # where `pid` means something
-    pid_started: str = ""  # which tells it from a later process of that number
+    owner: str = ""  # the process that made the record
 
 
 class Registration:
@@ -53,12 +52,7 @@ class Registration:
             ) from None
         removed = threading.Event()
         self.remove = weakref.finalize(self, _unregister, self.folder, removed)
-        self.record = Record(
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            pid_space=_pid_space(),
-            pid_started=_started(os.getpid()),
-        )
+        self.record = Record(host=socket.gethostname(), owner=identify(os.getpid()))
         self.publish()
         threading.Thread(
             target=_keep, args=(self.folder, removed), name="dask-agent record", daemon=True
@@ -155,26 +149,12 @@ def _read(folder: Path) -> Record:
 
 
 def _is_gone(folder: Path, record: Record, silence: float) -> bool:
-    if record.pid_space == _pid_space():
-        return _started(record.pid) != record.pid_started
+    if (alive := is_alive(record.owner)) is not None:
+        return not alive
     try:
         return folder.stat().st_mtime < time.time() - silence
     except OSError:
         return True
-
-
-def _pid_space() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {os.readlink('/proc/self/ns/pid')}"
-
-
-def _started(pid: int) -> str:
-    """When the process started, in ticks that no change of the clock moves; empty if it is dead."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return ""
-    return "" if state == b"Z" else fields[18].decode()
 
 
 def _keep(own: Path, removed: threading.Event) -> None:

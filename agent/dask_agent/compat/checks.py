@@ -63,6 +63,7 @@ _WORKERS: Pieces = {
     "actors executed_count total_resources",
     "distributed.worker_state_machine:WorkerState.all_running_tasks": "",
     "distributed.worker_state_machine:TaskState.run_spec": "",
+    "distributed.worker_state_machine:TaskState.type": "",
     "distributed.shuffle._worker_plugin:_ShuffleRunManager.__init__": "_active_runs",
     "distributed.shuffle._worker_plugin:ShuffleWorkerPlugin.setup": "shuffle_runs",
 }

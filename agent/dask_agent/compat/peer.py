@@ -15,14 +15,14 @@ from distributed.utils import offload
 _PAUSE, _TERMINATE = 0.8, 0.93  # of the memory limit: Dask's usual thresholds, or just under
 
 
-def make_room(worker: Any, nbytes: int) -> bool:
-    """Spill until this much more fits, with the second copy that loading it can take."""
+def make_room(worker: Any, nbytes: int, peak: int) -> bool:
+    """Spill until `nbytes` more fit, and `peak` for the moment in which they are loaded."""
     limit = worker.memory_manager.memory_limit
     while limit:
         used = worker.monitor.get_process_memory()
-        if used + nbytes <= _PAUSE * limit and used + 2 * nbytes <= _TERMINATE * limit:
+        if used + nbytes <= _PAUSE * limit and used + peak <= _TERMINATE * limit:
             break
-        if 2 * nbytes > limit or not getattr(worker.data, "fast", None) or worker.data.evict() < 0:
+        if peak > limit or not getattr(worker.data, "fast", None) or worker.data.evict() < 0:
             return False
     return True
 
@@ -41,14 +41,15 @@ def _load(packed: dict[Any, Any]) -> tuple[dict[Any, Any], list[Any]]:
 
 
 async def take_from_draining_worker(
-    dask_worker: Any, source: str, ticket: int, nbytes: int
+    dask_worker: Any, source: str, ticket: int, nbytes: int, peak: int
 ) -> tuple[list[Any], list[Any]] | None:
     """Returns the keys that it now holds, and those that it cannot load. None if it has no room."""
     worker = dask_worker
     incoming = vars(worker).setdefault("dask_agent_incoming", [])
-    if worker.status.name != "running" or not make_room(worker, sum(incoming) + nbytes):
+    others = sum(incoming)
+    if worker.status.name != "running" or not make_room(worker, others + nbytes, others + peak):
         return None
-    incoming.append(nbytes)
+    incoming.append(peak)
     try:
         async with rpc(source, deserialize=False, connection_args=worker.connection_args) as call:
             packed = (await call.dask_agent_values(ticket=ticket))["values"]
@@ -64,4 +65,4 @@ async def take_from_draining_worker(
     except OSError:
         return None
     finally:
-        incoming.remove(nbytes)
+        incoming.remove(peak)

@@ -1,6 +1,7 @@
 """The draining worker's end of a transfer to a peer. The other end is in `peer`."""
 
 import pickle
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -30,7 +31,7 @@ async def pack(hooked: HookedWorker, sizes: dict[Key, int]) -> tuple[Packed, lis
     data, values, unreadable = hooked.data, {}, []
     in_memory = getattr(data, "fast", data)
     if on_disk := sum(size for key, size in sizes.items() if key not in in_memory):
-        peer.make_room(hooked.worker, on_disk)
+        peer.make_room(hooked.worker, on_disk, 2 * on_disk)
     for key in sizes:
         try:
             if key in data:
@@ -62,14 +63,23 @@ def _serialize(values: dict[Key, Any], sizes: dict[Key, int]) -> tuple[Packed, l
 
 
 async def ask_to_take(
-    hooked: HookedWorker, address: str, ticket: int, nbytes: int
+    hooked: HookedWorker, address: str, ticket: int, sizes: dict[Key, int]
 ) -> tuple[list[Key], list[Key]] | None:
     """See `peer.take_from_draining_worker`."""
-    arguments = {"source": hooked.address, "ticket": ticket, "nbytes": nbytes}
+    nbytes = sum(sizes.values())
+    # A large array uses the buffer in which it came. Other values may be copied out of theirs.
+    in_place = sum(size for key, size in sizes.items() if size >= _SMALL and _is_array(hooked, key))
+    peak = 2 * nbytes - in_place
+    arguments = {"source": hooked.address, "ticket": ticket, "nbytes": nbytes, "peak": peak}
     call = run_call(peer, "take_from_draining_worker", arguments)
     reply = await hooked.worker.rpc(address).run(**call)
     result: tuple[list[Key], list[Key]] | None = reply["result"]
     return result
+
+
+def _is_array(hooked: HookedWorker, key: Key) -> bool:
+    task, numpy = hooked.worker.state.tasks.get(key), sys.modules.get("numpy")
+    return bool(task and numpy and task.type is numpy.ndarray)
 
 
 async def ask_to_gather(hooked: HookedWorker, address: str, keys: list[Key]) -> list[Key]:

@@ -49,7 +49,7 @@ def prepare(
     if plan.request.role == "run":
         from dask_agent.planner.run import open_rendezvous, prepare_run
 
-        leftovers["rendezvous"] = rendezvous = open_rendezvous(plan)
+        leftovers["rendezvous"] = rendezvous = open_rendezvous(plan, task)
         announce(leftovers)
         plan = prepare_run(plan, rendezvous, task, is_alone)
     elif loaded := plan.request.environ.get(CLIENTS_LIBRARIES):

@@ -33,7 +33,7 @@ _DAEMONS = {
 }
 
 
-def open_rendezvous(plan: Plan) -> Rendezvous:
+def open_rendezvous(plan: Plan, pid: int) -> Rendezvous:
     task, parent = plan.task, plan.scratch
     if task.size > 1:
         parent = os.path.abspath(os.path.expanduser(plan.settings.rendezvous_directory))
@@ -41,7 +41,12 @@ def open_rendezvous(plan: Plan) -> Rendezvous:
     folder = os.path.join(parent, re.sub(r"[^\w.-]", "_", name, flags=re.ASCII))
     rendezvous = Rendezvous(folder, task.rank, task.size)
     try:
-        rendezvous.open()
+        rendezvous.open(pid)
+    except FileExistsError:
+        raise BadInput(
+            f"another run of this job is using {folder}; wait for it to end, "
+            "or give each run its own --rendezvous-directory"
+        ) from None
     except OSError as error:
         raise BadInput(
             f"the tasks cannot meet in {rendezvous.folder}: {error.strerror}; "

@@ -9,6 +9,7 @@ from distributed import SchedulerPlugin
 from dask_agent.compat import server
 from dask_agent.supervisor.tally import summary
 
+_ENOUGH_SAMPLES = 5  # seconds; a heartbeat tells of the CPU use of up to a second ago
 _WORTH_A_HINT = 30  # seconds; a shorter job is mostly its start
 _MOSTLY_IDLE = 0.25  # of the threads' time
 _NEARLY_FULL = 0.8  # of a worker's memory limit, where Dask pauses it
@@ -64,8 +65,10 @@ class JobUsage(SchedulerPlugin):
             return []
         spilled, available = self.spilled.total(), self.seconds["all"] or 1
         cpu, busy = self.seconds["cpu"] / available, self.seconds["busy"] / available
+        elapsed = time.monotonic() - self.began
+        known_cpu = cpu if elapsed > _ENOUGH_SAMPLES else None
         figures = summary(
-            self.tasks, cpu, self.peak_memory, self.memory_limit, spilled, self.deaths
+            self.tasks, known_cpu, self.peak_memory, self.memory_limit, spilled, self.deaths
         )
         lines = [f"the whole job: {figures}"]
         if spilled or 0 < self.memory_limit * _NEARLY_FULL < self.peak_memory:
@@ -73,7 +76,7 @@ class JobUsage(SchedulerPlugin):
                 "the workers were short of memory; ask for more, or use smaller chunks or fewer "
                 "threads"
             )
-        elif max(busy, cpu) < _MOSTLY_IDLE and time.monotonic() - self.began > _WORTH_A_HINT:
+        elif max(busy, cpu) < _MOSTLY_IDLE and elapsed > _WORTH_A_HINT:
             lines.append(
                 f"the workers had no task for {1 - busy:.0%} of the time; ask for fewer CPUs, or "
                 "give them more tasks at once"

@@ -75,9 +75,11 @@ class Tally:
         return summary(self.tasks, busy, self.peak_memory, self.memory_limit, self.spilled, deaths)
 
 
-def summary(tasks: int, cpu: float, memory: int, limit: int, spilled: int, deaths: int) -> str:
-    return (
-        f"{count(tasks, 'task')} run, {cpu:.0%} of the CPU time used, a worker's peak memory "
-        f"{size(memory)} of {size(limit) if limit else 'no limit'}, {size(spilled)} spilled, "
-        f"{count(deaths, 'death')}"
-    )
+def summary(
+    tasks: int, cpu: float | None, memory: int, limit: int, spilled: int, deaths: int
+) -> str:
+    parts = [f"{count(tasks, 'task')} run"]
+    if cpu is not None:
+        parts.append(f"{cpu:.0%} of the CPU time used")
+    parts.append(f"a worker's peak memory {size(memory)} of {size(limit) if limit else 'no limit'}")
+    return ", ".join([*parts, f"{size(spilled)} spilled", count(deaths, "death")])

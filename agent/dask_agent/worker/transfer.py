@@ -130,7 +130,7 @@ class Transfer:
         to_send = 2 * patience + patience / _TO_ANSWER * nbytes / _SLOWEST_NETWORK
         ticket = next(self._tickets)
         offer = self._offers[ticket] = _Offer()
-        asking = asyncio.create_task(values.ask_to_take(self.hooked, peer, ticket, nbytes))
+        asking = asyncio.create_task(values.ask_to_take(self.hooked, peer, ticket, batch))
         try:
             either: list[asyncio.Future[Any]] = [asking, offer.is_pulled]
             await asyncio.wait(either, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
