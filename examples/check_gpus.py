@@ -63,7 +63,8 @@ def run_kernel():
 def describe(dask_worker):
     me = psutil.Process()
     forked = me.cmdline() == me.parent().cmdline()
-    return os.environ["CUDA_VISIBLE_DEVICES"], dask_worker.state.total_resources, forked
+    own_card = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0]
+    return own_card, dask_worker.state.total_resources, forked
 
 
 def smi(*args):

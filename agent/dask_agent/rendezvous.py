@@ -10,6 +10,7 @@ from dask_agent.identity import identify, is_alive
 
 _FIRST_TASK = "first-task"
 COMMAND_ENDED = "the command has ended"
+COMMAND_START = "_DASK_AGENT_COMMAND_START"  # so that a script can tell what it has changed
 USERS_CONFIG = "_DASK_AGENT_USERS_CONFIG"  # what DASK_CONFIG was before it named a file of ours
 
 

@@ -17,6 +17,12 @@ def hosts(lab):
     return Hosts(lab)
 
 
+def test_the_dashboards_link_names_an_address_that_other_hosts_reach(lab, hosts):
+    scheduler = lab.start(*hosts.on("head"), AGENT, "scheduler", "--tls").logs("ssh -N -L")
+    host = scheduler.log.split("Scheduler at:")[1].split()[0].split(":")[1]
+    assert host != "//0.0.0.0" and f"this link: http:{host}:8787/" in scheduler.log
+
+
 def test_cut_network_is_a_loss_unless_it_mends_in_time(lab, hosts):
     scheduler = lab.scheduler(host="head", on=hosts.on("head"))
     impatient, patient = (

@@ -12,6 +12,8 @@ from distributed.dashboard.scheduler import applications
 
 import dask_agent
 from dask_agent.closed import records
+from dask_agent.closed.finding import find
+from dask_agent.identity import identify
 from harness import until
 
 OWNER = """
@@ -93,9 +95,12 @@ def test_the_dashboard_loads_on_the_first_request_and_only_through_its_link(owne
 def test_finding_a_cluster_and_purging_that_of_a_killed_owner(lab, owner):
     killed, _ = owner("7", dashboard=False), owner("8", scheduler_file="s.json")
     first, second = sorted(records.running(), key=lambda record: record.job)
-    assert first.dashboard == "" and (first.pid, first.host) == (killed.pid, second.host)
-    assert records.find(7) == records.find(first.address) == first
-    assert records.find(lab.folder / "s.json") == second
+    assert first.dashboard == "" and (first.owner, first.host) == (
+        identify(killed.pid),
+        second.host,
+    )
+    assert find(7) == find(first.address) == first
+    assert find(lab.folder / "s.json") == second
     for where, message in (
         (None, "2 clusters are running"),
         ("9", "'9' is not the scheduler file"),

@@ -49,6 +49,18 @@ def test_only_the_owner_gets_in(lab):
     until(lambda: not list((lab.folder / ".dask-agent").iterdir()))
 
 
+def test_every_way_in_finds_the_owners_keys(lab):
+    port = free_port()
+    lab.env |= {"DASK_AGENT__PLATFORM": "auto", "KUBERNETES_SERVICE_HOST": "x"}
+    lab.agent("scheduler", "--tls", *LOCAL, "--port", port).logs("has this link")
+    assert lab.call("doctor", f"127.0.0.1:{port}").returncode == 0
+    lab.worker(f"tls://127.0.0.1:{port}")
+    lab.agent("guard", "--", "dask", "worker", f"tcp://127.0.0.1:{port}", *LOCAL).logs("joined t")
+    with dask_agent.connect(f"tcp://localhost:{port}") as client:
+        assert len(client.nthreads()) == 2
+    assert "needs --tls-ca-file" in lab.call("worker", f"tls://127.0.0.1:{port + 1}").stderr
+
+
 @pytest.mark.parametrize(
     ("line", "env"),
     [

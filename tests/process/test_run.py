@@ -10,7 +10,7 @@ import psutil
 import pytest
 from distributed import Client
 
-from harness import ROOT, stays, until
+from harness import ROOT, free_port, stays, until
 
 WAIT = """
 import pathlib, signal, sys, time
@@ -95,6 +95,9 @@ def test_doors_open_on_request(lab):
     link = agent.log.split("has this link:")[1].split()[0]
     fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
     assert b"Bokeh" in fetch(link).read()
+    where = f"127.0.0.1:{free_port()}"
+    run(lab, WAIT, "--no-tls", "--dashboard-address", where).logs("ready at tcp://")
+    assert b"Bokeh" in fetch(f"http://{where}/status").read()
 
 
 def test_signals_go_to_the_command_while_the_cluster_stays_up(lab):

@@ -61,6 +61,32 @@ client.gather(client.map(abs, range(10)))
     assert "my preload" in next_job.log and "does not exist" not in next_job.log
 
 
+@pytest.mark.parametrize("prefork", ["--prefork", "--no-prefork"])
+def test_what_a_script_sets_before_its_client_holds_as_in_a_local_cluster(lab, prefork):
+    lab.write("n.txt", "1"), lab.write("data/n.txt", "1000")
+    lab.write("lib/helpers.py", "def double(x): return 2 * x")
+    code = """
+import os, sys, dask, distributed
+sys.path.insert(0, os.path.abspath("lib"))
+import helpers
+os.chdir("data")
+os.environ["MINE"] = "set"
+del os.environ["GONE"]
+dask.config.set({"array.chunk-size": "7MiB"})
+def look():
+    number = helpers.double(int(open("n.txt").read()))
+    return number, os.getenv("MINE"), os.getenv("GONE"), dask.config.get("array.chunk-size")
+with distributed.Client() as client:
+    print("first", client.submit(look).result())
+    client.restart()
+    print("again", client.submit(look).result())
+"""
+    agent = run(lab, code, "--nworkers", 1, "--report", "r.html", prefork, env={"GONE": "1"})
+    agent.exits(0)
+    assert agent.log.count(" (2000, 'set', None, '7MiB')") == 2
+    assert (lab.folder / "r.html").exists()
+
+
 def test_a_cluster_that_fails_ends_a_command_that_is_waiting_for_it(lab):
     agent = run(
         lab, "import distributed; distributed.Client(); print('in it')", "--worker-class", "no.Such"

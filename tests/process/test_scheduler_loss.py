@@ -47,6 +47,7 @@ def test_restarted_scheduler_is_joined_with_fresh_workers(lab, tls, trust):
     scheduler = lab.scheduler(*theirs.get(trust, []), port=0 if trust == "file" else scheduler.port)
     agent.logs("2 workers joined", times=2)
     assert on_worker(lab.client(scheduler, **security), os.getpid) not in old
+    assert "lost its place" not in agent.log  # which would blame the worker
     assert not any(map(psutil.pid_exists, old))
 
 

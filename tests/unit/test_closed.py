@@ -9,6 +9,7 @@ import dask.config
 from distributed.security import Security
 
 from dask_agent.closed import records
+from dask_agent.closed.finding import find
 from dask_agent.closed.keys import throwaway_keys, tls_config
 
 
@@ -46,4 +47,4 @@ def test_a_damaged_record_hides_no_other(tmp_path, monkeypatch):
     whole.publish(address="tls://here:1")
     for content in ("", "[]", '{"address": "tls://old:1"}'):
         (damaged.folder / "cluster.json").write_text(content)
-        assert records.find() == whole.record
+        assert find() == whole.record

@@ -13,6 +13,8 @@ CARDS = {
     "H100": ("NVIDIA H100 80GB HBM3", 81559),
     "NVL": ("NVIDIA H100 NVL", 95830),
     "GH200": ("NVIDIA GH200 480GB", 97871),
+    "virtual": ("NVIDIA A10-24Q", 24512),
+    "board": ("NVIDIA PG506-232", 81920),
 }
 
 

@@ -8,6 +8,8 @@ from distributed.comm.addressing import address_from_user_args
 from distributed.core import Server
 from distributed.security import Security
 
+from dask_agent.closed.finding import owners_keys
+from dask_agent.closed.keys import tls_security
 from dask_agent.compat import checks
 from dask_agent.exits import NEVER_JOINED, OK
 from dask_agent.link.connect import Attempt, Unreachable, locate
@@ -73,9 +75,11 @@ async def _call_back(plan: Plan, connection: "Connection", scratch: str) -> None
         port=network.get("worker_port", [0])[0],
         protocol=connection.address.partition("://")[0],
     )
+    keys = owners_keys(connection.address)
+    security = tls_security(keys) if keys else Security(**plan.options.get("security") or {})
     async with Server({}, local_directory=scratch, needs_workdir=False) as server:
         try:
-            await server.listen(address, **Security().get_listen_args("worker"))
+            await server.listen(address, **security.get_listen_args("worker"))
             address = network.get("contact_address") or server.address
             async with connection.calls() as scheduler:
                 await asyncio.wait_for(scheduler.reaches(address), _TIMEOUT)

@@ -142,7 +142,10 @@ _BATCH = _group(
 )
 _CLUSTER = _group(
     "The cluster",
-    _flag("--tls/--no-tls", "Admit only holders of throw-away keys. Default: yes."),
+    _flag(
+        "--tls/--no-tls",
+        "Admit only holders of throw-away keys. Default: yes, but for 'scheduler' in a container.",
+    ),
     _flag(
         "--rendezvous-directory DIR",
         "Where tasks meet; every host must share it. Default: ~/.dask-agent.",

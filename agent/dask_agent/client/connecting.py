@@ -6,8 +6,9 @@ from typing import Any
 import distributed
 
 from dask_agent.client.waiting import wait_for_cluster
+from dask_agent.closed.finding import find
 from dask_agent.closed.keys import tls_security
-from dask_agent.closed.records import Record, find
+from dask_agent.closed.records import Record
 from dask_agent.compat.tls import keep_errors_apart
 
 

@@ -1,10 +1,11 @@
-"""How a command that `run` has started before its cluster waits for it."""
+"""What the `Client()` of a script under `run` does first: wait for the cluster, and prepare it."""
 
 import os
 import time
 
 import dask.config
 
+from dask_agent.client.script_state import hand_on_state
 from dask_agent.compat.tls import keep_errors_apart
 from dask_agent.rendezvous import Rendezvous
 
@@ -20,4 +21,5 @@ def wait_for_cluster(info: object = None) -> None:
             keep_errors_apart()
             while os.path.exists(rendezvous.starting):
                 time.sleep(0.01)
+            hand_on_state()
             dask.config.set(rendezvous.dashboard_config())

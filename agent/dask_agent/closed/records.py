@@ -43,11 +43,11 @@ class Registration:
 
     def __init__(self) -> None:
         try:
-            _home().mkdir(0o700, exist_ok=True)
-            self.folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_home()))
+            home().mkdir(0o700, exist_ok=True)
+            self.folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=home()))
         except OSError as error:
             raise BadInput(
-                f"cannot keep the cluster's keys in {_home()}: {error.strerror}; "
+                f"cannot keep the cluster's keys in {home()}: {error.strerror}; "
                 "set HOME to a folder that you can write"
             ) from None
         removed = threading.Event()
@@ -85,25 +85,6 @@ def running() -> list[Record]:
     ]
 
 
-def find(where: str | int | os.PathLike[str] | None = None) -> Record:
-    """The cluster of a scheduler file, job id or address; with none, the only one running."""
-    found = records = running()
-    if not records:
-        raise LookupError(f"no closed cluster of yours is running: there is no record in {_home()}")
-    if where is not None:
-        name = _address_in(str(where)) or str(where)
-        found = [record for record in records if name in (record.address, record.job)]
-    if len(found) == 1:
-        return found[0]
-    choices = ", ".join(map(_describe, found or records))
-    if found:
-        raise LookupError(f"{len(found)} clusters are running; pass an address: {choices}")
-    raise LookupError(
-        f"{str(where)!r} is not the scheduler file, job id or address of a closed cluster "
-        f"of yours. Running: {choices}"
-    )
-
-
 def purge() -> None:
     """Remove the records and keys that killed owners have left."""
     for folder, record in _records():
@@ -115,25 +96,13 @@ def purge() -> None:
             _delete(folder)
 
 
-def _describe(record: Record) -> str:
-    job = f", job {record.job}" if record.job else ""
-    return f"{record.address} (on {record.host}{job})"
-
-
-def _address_in(scheduler_file: str) -> str | None:
-    try:
-        return str(json.loads(Path(scheduler_file).expanduser().read_bytes())["address"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
-
-
-def _home() -> Path:
+def home() -> Path:
     return Path.home() / ".dask-agent"
 
 
 def _records() -> list[tuple[Path, Record]]:
     found = []
-    for folder in sorted(_home().glob(_PREFIX + "*")):
+    for folder in sorted(home().glob(_PREFIX + "*")):
         with suppress(OSError):  # it has just gone
             if folder.lstat().st_uid == os.getuid():
                 found.append((folder, _read(folder)))

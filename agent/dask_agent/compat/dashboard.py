@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distributed import Scheduler
+from distributed.comm import get_address_host
 from distributed.http.utils import get_handlers
 from distributed.utils import format_dashboard_link
 from tornado.routing import Router
@@ -37,7 +38,7 @@ def listens_at(scheduler: Scheduler) -> tuple[str, int]:
     """The host and port at which the HTTP server is reached."""
     server: Any = scheduler.http_server
     everywhere = server.address in ("0.0.0.0", "::")
-    return scheduler.ip if everywhere else server.address, server.port
+    return get_address_host(scheduler.address) if everywhere else server.address, server.port
 
 
 def open_link(host: str, port: int) -> str:

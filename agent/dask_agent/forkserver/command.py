@@ -1,6 +1,8 @@
 """The user's command, under `run` or `guard`."""
 
+import json
 import os
+import sys
 from collections.abc import MutableMapping
 from pathlib import Path
 
@@ -9,10 +11,12 @@ import yaml
 
 from dask_agent import compat
 from dask_agent.child import Supervisor
+from dask_agent.closed.finding import owners_keys
 from dask_agent.closed.keys import tls_config
 from dask_agent.config.blobs import DASKS, OURS, Tree
 from dask_agent.config.layers import (
     DEFAULT,
+    WORKER_PAGES,
     dotted,
     key_variable,
     leaves,
@@ -25,7 +29,7 @@ from dask_agent.plan.environment import given_variables
 from dask_agent.plan.model import Plan
 from dask_agent.processes import add_cpus, exec_command
 from dask_agent.protocol import ProcessId
-from dask_agent.rendezvous import USERS_CONFIG, Rendezvous
+from dask_agent.rendezvous import COMMAND_START, USERS_CONFIG, Rendezvous
 
 _GUEST = Path(compat.__file__).with_name("dask_agent_guest.py")
 
@@ -42,30 +46,58 @@ def main(plan: Plan, process: ProcessId, address: str) -> None:
                 dask.config.set({key: value}, config=config)
                 environ.pop(key_variable(key), None)
             _hand_on(config, plan.rendezvous.command_config, environ)
+            if plan.hosting.hooks_the_client:
+                path = [*plan.script_folders, *sys.path]
+                start = {
+                    "pid": os.getpid(),
+                    "folder": os.getcwd(),
+                    "path": path,
+                    "address": address,
+                }
+                environ[COMMAND_START] = json.dumps(start)
             if not os.path.exists(environ.get("DASK_ROOT_CONFIG", "/etc/dask")):
                 # For a command that goes on to set a DASK_CONFIG of its own.
                 environ["DASK_ROOT_CONFIG"] = plan.rendezvous.command_config
         elif config:
             _hand_on(config, os.path.join(plan.scratch, "command.yaml"), environ)
         if request.command_is_dask:
-            period = plan.settings.report_period
-            environ["_DASK_AGENT_GUEST"] = f"{period} {plan.supervisor} {process}"
-            # A --preload flag replaces the configured preloads.
-            given = any(word.partition("=")[0] == "--preload" for word in command)
-            configured = [] if given else plan.config["distributed"]["worker"]["preload"]
-            for preload in (*([configured] if isinstance(configured, str) else configured), _GUEST):
-                command += ["--preload", str(preload)]
+            _add_guest(plan, process, command, environ)
+            _add_owners_keys(plan, address, command, environ)
         try:
             exec_command(command, environ | given_variables(request.flags.get("env", ())))
         except OSError as error:
             raise BadInput(f"cannot run {command[0]}: {error.strerror}") from None
 
 
+def _add_guest(plan: Plan, process: ProcessId, command: list[str], environ: dict[str, str]) -> None:
+    period = plan.settings.report_period
+    environ["_DASK_AGENT_GUEST"] = f"{period} {plan.supervisor} {process}"
+    # A --preload flag replaces the configured preloads.
+    given = any(word.partition("=")[0] == "--preload" for word in command)
+    configured = [] if given else plan.config["distributed"]["worker"]["preload"]
+    for preload in (*([configured] if isinstance(configured, str) else configured), _GUEST):
+        command += ["--preload", str(preload)]
+
+
+def _add_owners_keys(plan: Plan, address: str, command: list[str], environ: dict[str, str]) -> None:
+    """For a closed scheduler, which a guarded worker joins as our own would."""
+    if any(word.startswith("--tls-") for word in command) or not (keys := owners_keys(address)):
+        return
+    config = tls_config(keys) | {WORKER_PAGES: []}
+    environ.update({key_variable(key): str(value) for key, value in config.items()})
+    encrypted = address.replace("tcp://", "tls://")
+    if (given := plan.request.flags.get("scheduler", "")) and given in command:
+        command[command.index(given)] = encrypted
+    elif plan.target.address:
+        environ["DASK_SCHEDULER_ADDRESS"] = encrypted
+    command.append("--no-dashboard")
+
+
 def _way_in(plan: Plan, rendezvous: Rendezvous, address: str) -> dict[str, object]:
     """The config with which a plain `Client()` connects."""
     config = tls_config(rendezvous.keys) if plan.settings.tls else {}
     config.pop("distributed.comm.require-encryption", None)  # it may use other clusters too
-    if plan.hosting.reserved_port:
+    if plan.hosting.hooks_the_client:
         config["distributed.client.security-loader"] = "dask_agent.client.waiting.wait_for_cluster"
     return config | rendezvous.dashboard_config() | {"scheduler-address": address}
 

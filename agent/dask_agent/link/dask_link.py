@@ -49,6 +49,7 @@ class DaskLink(Link):
             self.answered(connection.address, connection.id or promised_id, connection.mismatch)
             await connection.dropped()
         finally:
+            self.has_connected.clear()  # or a successor would be asked about this one's workers
             connection.close()
 
     async def ask_for_a_sign_of_life(self, attempt: Attempt) -> None:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from dask.utils import format_bytes
 
+from dask_agent.config.from_flags import REQUIRE_ENCRYPTION
 from dask_agent.config.layers import NAMED_MAPS, PRE_SPAWN, Config, split_key
 from dask_agent.detect.gpus import NVIDIA
 from dask_agent.detect.host import Sourced
@@ -11,7 +12,7 @@ from dask_agent.detect.task import Task
 from dask_agent.exits import BadInput, GpuUnusable
 from dask_agent.plan import environment
 from dask_agent.plan.cards import reason_to_need_gpu
-from dask_agent.plan.encryption import check_encryption
+from dask_agent.plan.encryption import check_plain
 from dask_agent.plan.facts import Facts
 from dask_agent.plan.layout import lay_out
 from dask_agent.plan.model import Flags, Hosting, Plan, Request, Share, WorkerPlan
@@ -28,9 +29,7 @@ def build_plan(request: Request, facts: Facts) -> Plan:
     config, task, target = facts.config, facts.task, facts.target.value
     starts_workers = role in ("worker", "run")
     if role == "worker" and target.address:
-        spec = flags.get("spec_options", {})
-        may_find_keys = not task.is_contained or "security" in spec
-        check_encryption(target.address, config.values, may_find_keys)
+        check_plain(target.address, config.get(REQUIRE_ENCRYPTION))
     options = worker_options(request, config) if starts_workers else {}
     if starts_workers:
         _check_place(request, facts)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from dask_agent.config.from_flags import REQUIRE_ENCRYPTION, TLS
+from dask_agent.config.from_flags import TLS
 from dask_agent.config.layers import lookup, split_key
 from dask_agent.exits import BadInput
 
@@ -13,12 +13,6 @@ def missing_keys(address: str, config: dict[str, Any]) -> str | None:
     if address.startswith("tls://") and not all(needed):
         return f"TLS: {address} needs --tls-ca-file, --tls-cert and --tls-key"
     return None
-
-
-def check_encryption(address: str, config: dict[str, Any], may_find_keys: bool) -> None:
-    if not may_find_keys and (problem := missing_keys(address, config)):
-        raise BadInput(problem)
-    check_plain(address, lookup(config, split_key(REQUIRE_ENCRYPTION)))
 
 
 def check_plain(address: str, requires_encryption: bool) -> None:

@@ -61,7 +61,10 @@ def parse_product(name: str) -> Product:
     # A Grace Hopper is named for its CPU's memory.
     names_host_memory = "GH200" in model and size and size[1] in ("120", "240", "480")
     has_a_name = any(not word.isdigit() for word in model)
-    is_all_read = all(re.fullmatch(r"[A-Z]+|SXM\d|HBM\d\w?", word) for word in words[end:])
+    is_board_number = re.search(r"\bPG\d+-\d+$", name)
+    rest = [] if is_board_number else words[end:]
+    # A form, a kind of memory or a virtual GPU's profile (A10-24Q).
+    is_all_read = all(re.fullmatch(r"[A-Z]+|SXM\d|HBM\d\w?|\d+[ABCQ]", word) for word in rest)
     return Product(
         model="_".join(["GPU", *model]),
         form=f"GPU_{form[0]}" if form else None,

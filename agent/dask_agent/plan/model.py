@@ -172,6 +172,7 @@ class Hosting(NamedTuple):
 
     host: str | None = None
     protocol: str = ""
+    hooks_the_client: bool = False  # so that the command's first one runs `client.waiting`
     reserved_port: int = 0  # only where the command starts before the cluster
     cpus: tuple[int, ...] = ()  # where they are more than this task's
     job_hosts: Sequence[str] = ()

@@ -17,6 +17,7 @@ from dask_agent.detect.task import Task
 from dask_agent.exits import BadInput, GpuUnusable
 from dask_agent.plan import cards, environment, network
 from dask_agent.plan.build import build_plan
+from dask_agent.plan.encryption import missing_keys
 from dask_agent.plan.facts import Facts
 from dask_agent.plan.model import Plan, Request
 
@@ -29,6 +30,8 @@ def make_plan(request: Request, pid: int | None = None) -> Plan:
     """`pid` is the task that is about to start; without one, the plan is only to be looked at."""
     mend_dasks(request.environ)
     facts = gather_facts(request, Host.observe(request.environ, pid))
+    if request.role == "worker" and facts.task.is_contained:
+        _check_keys(request, facts)
     if pid is not None and cards.needs_comparing(request, facts):
         view = cards.view(facts)
         wait = facts.settings.wait_for_tasks or _SIBLING_WAIT
@@ -93,6 +96,18 @@ def _find_gpus(
         return Found(source="this command asks for none, and agent.gpus does not either")
     timeout = min(settings.death_timeout or _NVML_TIMEOUT, settings.stall)
     return allocated_gpus(host, task, asked_for=asked_for, timeout=timeout)
+
+
+def _check_keys(request: Request, facts: Facts) -> None:
+    """Elsewhere they are waited for, as a scheduler may yet leave them in the home folder."""
+    address = facts.target.value.address or ""
+    problem = missing_keys(address, facts.config.values)
+    spec = request.flags.get("spec_options", {})
+    if problem and "security" not in spec:
+        from dask_agent.closed.finding import owners_keys
+
+        if not owners_keys(address):
+            raise BadInput(problem)
 
 
 def _check_scheme(address: str | None) -> None:

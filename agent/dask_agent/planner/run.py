@@ -71,16 +71,15 @@ def prepare_run(plan: Plan, rendezvous: Rendezvous, pid: int, is_alone: bool) ->
         _check_report(report)
     host = plan.hosting.host or _reachable_address()
     protocol = plan.options.get("protocol", "tls" if plan.settings.tls else "tcp")
+    has_own_hook = plan.config["distributed"]["client"].get("security-loader")
+    hooks_the_client = script.can_wait_for_its_cluster and not has_own_hook
     starts_early = (
-        is_alone
-        and plan.settings.prefork
-        and script.can_wait_for_its_cluster
-        and protocol in ("tcp", "tls")
-        and not plan.config["distributed"]["client"].get("security-loader")
+        hooks_the_client and is_alone and plan.settings.prefork and protocol in ("tcp", "tls")
     )
     hosting = Hosting(
         host=host,
         protocol=protocol,
+        hooks_the_client=hooks_the_client,
         reserved_port=_reserve_port(host) if starts_early else 0,
         cpus=_launchs_cpus(pid) if plan.task.local_size > 1 else (),
         job_hosts=_job_hosts(environ) if plan.task.hosts > 1 else [],

@@ -36,11 +36,14 @@ def _serve_alone(plan: Plan, supervisor: Supervisor) -> None:
     # shared, and the network is the boundary.
     stays_open = flags.get("taken_over") or plan.task.is_contained
     is_closed = flags.get("tls", plan.settings.tls and not stays_open)
+    has_own_keys = dask.config.get("distributed.comm.tls.scheduler.cert")
+    if plan.settings.tls and not (is_closed or has_own_keys or flags.get("taken_over")):
+        supervisor.notice("in a container, anyone who reaches the scheduler gets in; see --tls")
     own = OwnScheduler(plan, supervisor, keys="" if is_closed else None)
     own.when_serving = supervisor.events(SCHEDULER_EVENTS).serving
 
     def build(**options: Any) -> Any:
-        if is_closed and not dask.config.get("distributed.comm.tls.scheduler.cert"):
+        if is_closed and not has_own_keys:
             options = _with_throwaway_keys(own, options)
         return own.build(**options)
 

@@ -33,7 +33,12 @@ class Host(SchedulerPlugin):
         assert plan.rendezvous
         self.plan, self.supervisor, self.rendezvous = plan, supervisor, plan.rendezvous
         self.events = supervisor.events(ASSEMBLY_EVENTS)
-        self.own = OwnScheduler(plan, supervisor, self.rendezvous.keys if plan.settings.tls else "")
+        if plan.settings.tls:
+            keys: str | None = self.rendezvous.keys
+        else:  # at an address of the user's choosing, the dashboard is then as open as the port
+            keys = None if "dashboard_address" in plan.request.flags else ""
+        self.own = OwnScheduler(plan, supervisor, keys)
+        self.folder = Path.cwd()  # which follows the script's
         self._summing_up: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
@@ -85,7 +90,7 @@ class Host(SchedulerPlugin):
             path = Path(self.plan.request.flags["report"])
             try:
                 page = await self.report(html.escape(redact(shlex.join(self.plan.request.command))))
-                path.write_text(page, encoding="utf-8")
+                (self.folder / path).write_text(page, encoding="utf-8")
                 lines.append(f"the performance report is in {path}")
             except Exception as error:
                 self.supervisor.notice(f"could not write --report {path}: {error!r}")

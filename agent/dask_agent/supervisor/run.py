@@ -152,7 +152,7 @@ class FirstTask(RoleWithWorkers):
         status = exit["status"]
         if process == self.command:
             self.command = None
-            if not self.ending and (self.is_open or not status):
+            if not self.ending and not status:
                 self._miss_a_client("ever connected")
             if self.is_serving:
                 self.scheduler.sum_up()
