@@ -7,7 +7,7 @@ import pytest
 from distributed import Security
 from tornado.iostream import IOStream, StreamClosedError
 
-from dask_agent.compat.tls import keep_errors_apart
+from dask_agent.compat.tls import mend_tls
 
 
 def test_a_dead_peer_does_not_break_other_connections():
@@ -30,5 +30,5 @@ def test_a_dead_peer_does_not_break_other_connections():
         to_healthy.close()
         healthy.close()
 
-    keep_errors_apart()
+    mend_tls()
     asyncio.run(talk())

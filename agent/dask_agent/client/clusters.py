@@ -25,7 +25,7 @@ from dask_agent.client.watch import JobWatch
 from dask_agent.closed.dashboard import dashboard_link, directions
 from dask_agent.closed.records import Registration
 from dask_agent.compat import jobqueue as compat
-from dask_agent.compat.tls import keep_errors_apart
+from dask_agent.compat.tls import mend_tls
 
 _BETWEEN_LOOKS = 500  # milliseconds
 _FOR_WORKERS_TO_CLOSE = 2  # seconds
@@ -49,7 +49,7 @@ class AgentCluster(compat.Cluster):
     job_cls: type[AgentJob]
 
     def __init__(self, n_workers: int = 0, job_cls: type | None = None, **options: Any) -> None:
-        keep_errors_apart()
+        mend_tls()
         self.watch, self.registration = JobWatch(self), None
         options["job_cls"] = job_cls = systems.with_agent(job_cls or self.job_cls)
         try:

@@ -9,7 +9,7 @@ from dask_agent.client.waiting import wait_for_cluster
 from dask_agent.closed.finding import find
 from dask_agent.closed.keys import tls_security
 from dask_agent.closed.records import Record
-from dask_agent.compat.tls import keep_errors_apart
+from dask_agent.compat.tls import mend_tls
 
 
 class Client(distributed.Client):
@@ -35,7 +35,7 @@ def connect(where: str | int | os.PathLike[str] | None = None, **options: Any) -
     wait_for_cluster()
     record = find(where)
     if record.keys:
-        keep_errors_apart()
+        mend_tls()
         options.setdefault("security", tls_security(record.keys))
     client = Client(record.address, **options)  # type: ignore[no-untyped-call]
     client.record = record

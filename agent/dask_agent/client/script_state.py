@@ -28,7 +28,8 @@ _READ_AT_START = ("distributed.worker.", "distributed.nanny.", "distributed.sche
 class ScriptState(WorkerPlugin):
     name = "dask-agent-script"
 
-    def __init__(self, first_folder: str, first_path: list[str]) -> None:
+    def __init__(self, address: str, first_folder: str, first_path: list[str]) -> None:
+        self.address = address
         self.folder = os.getcwd() if os.getcwd() != first_folder else None
 
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
@@ -73,19 +74,21 @@ class ScriptState(WorkerPlugin):
             logger.warning("This host has no %s, which is the script's folder", self.folder)
 
 
-def hand_on_state() -> None:
-    """Once, and only in the command's own process."""
+def take_state() -> ScriptState | None:
+    """Once, only in the command's own process, and only if it has changed anything."""
     start = json.loads(os.environ.get(COMMAND_START, "{}"))
     if start.get("pid") != os.getpid():
-        return
-    state = ScriptState(start["folder"], start["path"])
+        return None
+    state = ScriptState(start["address"], start["folder"], start["path"])
     del os.environ[COMMAND_START]
-    if not state.has_changed():
-        return
+    return state if state.has_changed() else None
+
+
+def hand_on(state: ScriptState) -> None:
     if late := [key for key in map(dotted, state.config) if key.startswith(_READ_AT_START)]:
         say(f"the cluster started before the script set {', '.join(late)}; pass --set to run")
     with dask.config.set({"distributed.client.preload": []}):  # which are for the script's own
-        client = Client(start["address"], security=Security(), set_as_default=False)
+        client = Client(state.address, security=Security(), set_as_default=False)
     with client:
         client.run_on_scheduler(state.setup)
         client.register_plugin(state)

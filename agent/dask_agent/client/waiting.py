@@ -5,8 +5,8 @@ import time
 
 import dask.config
 
-from dask_agent.client.script_state import hand_on_state
-from dask_agent.compat.tls import keep_errors_apart
+from dask_agent.client.script_state import hand_on, take_state
+from dask_agent.compat.tls import mend_tls
 from dask_agent.rendezvous import Rendezvous
 
 
@@ -18,8 +18,10 @@ def wait_for_cluster(info: object = None) -> None:
     for path in dask.config.paths:
         rendezvous = Rendezvous(os.path.dirname(path), rank=0, size=1)
         if path == rendezvous.command_config:
-            keep_errors_apart()
+            mend_tls()
+            state = take_state()
             while os.path.exists(rendezvous.starting):
                 time.sleep(0.01)
-            hand_on_state()
+            if state:
+                hand_on(state)
             dask.config.set(rendezvous.dashboard_config())

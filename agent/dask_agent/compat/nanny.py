@@ -6,7 +6,7 @@ import os
 import pickle
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from copy import copy
 from functools import partial
@@ -25,6 +25,7 @@ from distributed.diagnostics import nvml
 from distributed.proctitle import enable_proctitle_on_children
 
 from dask_agent.compat.serving import ORDERED, StrictPreloads
+from dask_agent.config.files import checked_yaml
 from dask_agent.processes import send_signal
 from dask_agent.protocol import ProcessId
 
@@ -257,5 +258,14 @@ def run_worker_target(target: bytes, fds: list[int], worker: ProcessId) -> None:
     queues = {name: _PipeQueue((next(ends), next(ends))) for name in _QUEUES}
     # Or a worker that closes by itself waits two seconds for the thread that reads this queue.
     release = partial(queues["child_stop_q"].put, {"op": "stop"})
-    factory = partial(keywords.pop("worker_factory"), process=worker, on_closed=release)
-    function(**keywords, **queues, worker_factory=factory)
+    make_worker = keywords.pop("worker_factory")
+
+    # Dask reads the node's config files once more, before it makes the worker.
+    with ExitStack() as reading_config:
+        reading_config.enter_context(checked_yaml())
+
+        def factory() -> Any:
+            reading_config.close()
+            return make_worker(process=worker, on_closed=release)
+
+        function(**keywords, **queues, worker_factory=factory)

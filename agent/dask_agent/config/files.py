@@ -98,6 +98,11 @@ def fast_yaml() -> AbstractContextManager[None]:
     return dask_parsing_yaml_with(partial(yaml.load, Loader=_FastLoader))
 
 
+def checked_yaml() -> AbstractContextManager[None]:
+    """For whenever Dask reads the node's config files."""
+    return dask_parsing_yaml_with(partial(_parse, source="a config file"))
+
+
 def import_dask() -> None:
     """Import Dask, which reads the node's config files, turning bad config into a message."""
     if imported := sys.modules.get("dask.config"):
@@ -106,7 +111,7 @@ def import_dask() -> None:
     if (named := os.environ.get("DASK_CONFIG")) and not os.path.exists(named):
         say(f"DASK_CONFIG names {named}, which does not exist; going on without it, as Dask does")
     try:
-        with dask_parsing_yaml_with(partial(_parse, source="a config file")):
+        with checked_yaml():
             import dask  # noqa: F401
     except (ValueError, TypeError, RecursionError) as error:
         if path := malformed_file(error):

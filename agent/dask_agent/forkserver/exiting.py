@@ -9,7 +9,6 @@ import ctypes
 import gc
 import io
 import os
-import re
 import stat
 import sys
 import threading
@@ -47,10 +46,10 @@ def _has_file_to_write() -> bool:
 def _has_new_native_code() -> bool:
     """Which may have exit handlers of its own, as MPI, CUDA and profilers do."""
     ours, parents = (
-        set(re.findall(rb"/.*\.so", Path(f"/proc/{pid}/maps").read_bytes()))
+        {line.partition(b" /")[2] for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines()}
         for pid in ("self", os.getppid())
     )
-    return any(b"/lib-dynload/" not in path for path in ours - parents)
+    return any(b".so" in path and b"/lib-dynload/" not in path for path in ours - parents)
 
 
 def _has_object_to_finalize() -> bool:

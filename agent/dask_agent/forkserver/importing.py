@@ -13,6 +13,7 @@ from typing import NamedTuple
 from dask_agent.channel import Channel
 from dask_agent.child import exit_on_error
 from dask_agent.config.files import fast_yaml
+from dask_agent.detect.gpus import Found
 from dask_agent.exits import Failure, GpuUnusable
 from dask_agent.forkserver import jobs, reexec
 from dask_agent.forkserver.exiting import exit_child
@@ -104,8 +105,7 @@ def _import_and_serve(
         harmless = harmless_descriptors()
         if plan.share.found.gpus:
             os.environ["RAPIDS_NO_INITIALIZE"] = "True"
-        with fast_yaml():
-            import_module("distributed")
+        _import_distributed(plan.share.found)
         if plan.uses_dask_cuda:
             with _blamed(
                 GpuUnusable, "dask-cuda is installed but", "repair it, or pass --gpus off"
@@ -142,6 +142,19 @@ def _import_and_serve(
     if set(asked) - set(SHAREABLE):  # whose exit handlers we know nothing of
         sys.exit()
     exit_child()
+
+
+def _import_distributed(found: Found) -> None:
+    """Without NVML's bindings where no task has a card. They are a twentieth of the import."""
+    spares_nvml = not (
+        found.gpus or found.all_hidden or found.are_anothers or "pynvml" in sys.modules
+    )
+    if spares_nvml:
+        sys.modules["pynvml"] = None  # type: ignore[assignment]
+    with fast_yaml():
+        import_module("distributed")
+    if spares_nvml:
+        del sys.modules["pynvml"]
 
 
 @contextmanager

@@ -20,9 +20,9 @@ def warm_up(plan: Plan, has_own_workers: bool) -> None:
     dask.config.set({name: dask.config.get(name, config=plan.config) for name in NAMED_MAPS})
     set_up_dask_logs(plan)
     _import(*_FOR_EVERY_LOOP)
-    tls.keep_errors_apart()
-    if dask.config.get("distributed.comm.tls.ca-file", None):
-        tls.load_certificates()
+    tls.mend_tls()
+    if plan.rendezvous:  # whose scheduler needs them too
+        import_module("distributed.versions").get_versions()
     if has_own_workers:
         import_module("dask_agent.link.dask_link")
         import_module("dask_agent.compat.nanny").prepare_parent(plan.share.memory.value)

@@ -11,12 +11,13 @@ from pathlib import Path
 import dask.config
 import psutil
 
-from dask_agent.closed.keys import tls_config
+from dask_agent.closed.keys import throwaway_keys, tls_config
 from dask_agent.config.layers import WORKER_PAGES
 from dask_agent.detect.launchers import BATCH_LAUNCHERS, LAUNCHERS
 from dask_agent.exits import BadInput
 from dask_agent.plan.model import Hosting, Plan, Target
 from dask_agent.planner.script import Script
+from dask_agent.private_files import write_privately
 from dask_agent.rendezvous import Rendezvous
 
 # What tells an MPI library that it is one of a launch's ranks, and has it wait for the others.
@@ -69,6 +70,8 @@ def prepare_run(plan: Plan, rendezvous: Rendezvous, pid: int, is_alone: bool) ->
         return plan
     if report := request.flags.get("report"):
         _check_report(report)
+    if plan.settings.tls:  # here, so that no lasting process holds the library that makes them
+        write_privately(rendezvous.keys, throwaway_keys())
     host = plan.hosting.host or _reachable_address()
     protocol = plan.options.get("protocol", "tls" if plan.settings.tls else "tcp")
     has_own_hook = plan.config["distributed"]["client"].get("security-loader")

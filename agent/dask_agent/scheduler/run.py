@@ -13,7 +13,6 @@ from distributed import SchedulerPlugin
 
 from dask_agent.child import Supervisor
 from dask_agent.closed.dashboard import dashboard_link
-from dask_agent.closed.keys import throwaway_keys
 from dask_agent.compat.server import start_report
 from dask_agent.plan.model import Plan
 from dask_agent.private_files import write_privately
@@ -42,10 +41,8 @@ class Host(SchedulerPlugin):
         self._summing_up: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
-        plan, hosting, flags = self.plan, self.plan.hosting, self.plan.request.flags
+        hosting, flags = self.plan.hosting, self.plan.request.flags
         add_cpus(hosting.cpus)
-        if plan.settings.tls:
-            write_privately(self.rendezvous.keys, throwaway_keys())
         scheduler = self.scheduler = self.own.build(
             host=hosting.host,
             port=hosting.reserved_port,

@@ -18,7 +18,7 @@ from dask_agent.closed.keys import tls_security
 from dask_agent.compat import cuda
 from dask_agent.compat.nanny import allow_memory
 from dask_agent.compat.serving import run_loop
-from dask_agent.compat.tls import keep_errors_apart
+from dask_agent.compat.tls import mend_tls
 from dask_agent.config.layers import CARRIERS, CLIENT_ONLY, WORKER_PAGES, dotted, nested, split_key
 from dask_agent.dask_logs import set_up_dask_logs
 from dask_agent.exits import Failure
@@ -59,7 +59,7 @@ def make_worker(
     supervisor = Supervisor(plan.supervisor, process)
     with supervisor.exit_on_error("the worker cannot start"):
         set_up_dask_logs(plan, planned.name or f"pid {os.getpid()}")
-        keep_errors_apart()
+        mend_tls()
         with suppress(OSError, RuntimeError):  # there is no stderr
             faulthandler.enable()
         # The nanny's start-up code has read the node's files and variables again.
