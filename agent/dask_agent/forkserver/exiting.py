@@ -46,10 +46,9 @@ def _has_file_to_write() -> bool:
 def _has_new_native_code() -> bool:
     """Which may have exit handlers of its own, as MPI, CUDA and profilers do."""
     ours, parents = (
-        {line.partition(b" /")[2] for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines()}
-        for pid in ("self", os.getppid())
+        set(Path(f"/proc/{pid}/maps").read_bytes().split()) for pid in ("self", os.getppid())
     )
-    return any(b".so" in path and b"/lib-dynload/" not in path for path in ours - parents)
+    return any(b".so" in word and b"/lib-dynload/" not in word for word in ours - parents)
 
 
 def _has_object_to_finalize() -> bool:

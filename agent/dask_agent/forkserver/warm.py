@@ -1,6 +1,7 @@
 """Doing once, in the fork server, what every worker would otherwise do for itself."""
 
 import sys
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from importlib import import_module
 
@@ -40,6 +41,10 @@ def warm_up_for_workers() -> None:
     _import(*_FOR_WORKERS, *(name for name in routes if name.startswith("distributed.")))
     if "numpy" in sys.modules:
         _import("numpy.random")
+    # A first answer visits every subclass, and so copies its page. Imports forget the answers.
+    for kind in (type(None), bool, int, float, str, bytes, tuple, list, set, dict):
+        for abstract in (Awaitable, Mapping):
+            issubclass(kind, abstract)
 
 
 def _import(*names: str) -> None:
