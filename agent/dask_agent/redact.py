@@ -21,7 +21,7 @@ _SECRET_NAME = (
 _TLS_KEY_NAME = r"(?i)tls[._-]{1,2}(?:[a-z]{1,20}[._-]{1,2})?key$"
 
 # Which `run` puts in its command's config. It is not hidden in text, since its owner is told it.
-_CLOSED_DASHBOARD = r"/[\w-]{32}/status$"
+CLOSED_DASHBOARD = r"/[\w-]{32}/status$"
 
 _QUOTED = r"""<hidden>|"[^"\n]*(?:(?<=\\)"[^"\n]*)*"?|'[^'\n]*'?|\{[^}\n]*\}?"""
 # What comes before a secret and stays, and the secret. Neither may have a capturing group.
@@ -68,7 +68,7 @@ def is_secret(name: str, value: object) -> bool:
     if value is None or isinstance(value, bool):
         return False
     text = str(value)
-    if redact(text) != text or re.search(_CLOSED_DASHBOARD, text):
+    if redact(text) != text or re.search(CLOSED_DASHBOARD, text):
         return True
     words = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", name)
     return not re.search(_TLS_KEY_NAME, words) and re.search(_SECRET_NAME, words) is not None

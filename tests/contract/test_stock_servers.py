@@ -171,8 +171,8 @@ async def test_a_peer_takes_small_and_large_values(scheduler, hooked, client):
     packed, failed = await values.pack(hooked, sizes)
     values.serve_values(hooked, lambda ticket: asyncio.sleep(0, packed))
     async with Worker(scheduler.address, memory_limit="100GB", **LOOPBACK) as peer:
-        assert await values.ask_to_take(hooked, peer.address, 0, 1 << 50) is None
-        taken, unloadable = await values.ask_to_take(hooked, peer.address, 0, 1)
+        assert await values.ask_to_take(hooked, peer.address, 0, {"small": 1 << 50}) is None
+        taken, unloadable = await values.ask_to_take(hooked, peer.address, 0, sizes)
         assert set(taken) == set(sent) and not unloadable and not failed
         assert all(numpy.array_equal(peer.data[key], sent[key]) for key in sent)
         assert peer.data["large", 0].flags.writeable

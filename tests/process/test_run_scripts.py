@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import sys
 import tempfile
@@ -113,6 +114,14 @@ def test_a_wrapper_finds_its_modules_and_a_command_with_no_client_is_told(lab):
     idle = lab.agent("run", "--nworkers", 1, "--", "true")
     idle.exits(0)
     assert idle.log.count("no client ever connected") == 1
+
+
+def test_a_run_within_a_run_has_a_link_of_its_own(lab):
+    inner = ["dask-agent", "run", "--nworkers", 1, "--", "true"]
+    agent = lab.agent("run", "--nworkers", 1, "--", *inner)
+    agent.exits(0)
+    outer, inner = re.findall(r"has this link: http://127.0.0.1:(\d+)/[\w-]{32}/status", agent.log)
+    assert outer != inner
 
 
 def test_the_terminal_is_the_commands(lab):

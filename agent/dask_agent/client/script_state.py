@@ -13,6 +13,7 @@ from typing import Any
 import dask.config
 from distributed import Client, Security, WorkerPlugin
 
+from dask_agent import variables
 from dask_agent.config.layers import CLIENT_ONLY, dotted, leaves, lookup, nested
 from dask_agent.log import say
 from dask_agent.rendezvous import COMMAND_START
@@ -36,13 +37,11 @@ class ScriptState(WorkerPlugin):
         first = dict(entry.split("=", 1) for entry in entries if "=" in entry)
         if COMMAND_START not in first:  # a process title has been written over it
             first = dict(os.environ)
-        changed = {name for name, _ in os.environ.items() ^ first.items()}
-        self.variables = {
-            name: os.environ.get(name) for name in changed if not name.endswith(_EACH_WORKERS_OWN)
-        }
+        changed = variables.changes(first, os.environ).items()
+        self.variables = {k: text for k, text in changed if not k.endswith(_EACH_WORKERS_OWN)}
 
         path = [os.path.abspath(folder) for folder in sys.path]
-        stdlib = path.index(os.path.dirname(os.__file__))
+        stdlib = path.index(os.path.dirname(os.path.abspath(os.__file__)))
         self.prepended = [folder for folder in path[:stdlib] if folder not in first_path]
         self.appended = [folder for folder in path[stdlib:] if folder not in first_path]
 
@@ -60,11 +59,7 @@ class ScriptState(WorkerPlugin):
         return any((self.folder, self.variables, self.prepended, self.appended, self.config))
 
     def setup(self, worker: object = None) -> None:
-        for name, text in self.variables.items():
-            if text is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = text
+        variables.apply(self.variables)
         sys.path[:] = dict.fromkeys([*self.prepended, *sys.path, *self.appended])
         for key, value in self.config.items():
             dask.config.update(dask.config.config, nested(key, value))
@@ -79,9 +74,12 @@ def take_state() -> ScriptState | None:
     start = json.loads(os.environ.get(COMMAND_START, "{}"))
     if start.get("pid") != os.getpid():
         return None
-    state = ScriptState(start["address"], start["folder"], start["path"])
-    del os.environ[COMMAND_START]
-    return state if state.has_changed() else None
+    try:
+        state = ScriptState(start["address"], start["folder"], start["path"])
+    except FileNotFoundError:  # its folder has been removed, where no LocalCluster could start
+        return None
+    is_first = os.environ.pop(COMMAND_START, None)
+    return state if is_first and state.has_changed() else None
 
 
 def hand_on(state: ScriptState) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, TypeVar
 
+from dask_agent import variables
 from dask_agent.detect.gpus import MASK, Gpu
 from dask_agent.exits import BadInput, GpuUnusable
 from dask_agent.plan.model import WorkerPlan
@@ -37,8 +38,7 @@ def make_nanny(make: Callable[..., N], planned: WorkerPlan, address: str, option
     except ValueError as error:
         raise BadInput(f"dask-cuda refuses the flags: {error}") from None
     finally:
-        os.environ.clear()
-        os.environ.update(environ)
+        variables.replace_with(environ)
     ours["env"] = planned.env  # its own card first, and then the rest, for NVLink and CUDA IPC
     # dask-cuda would pass its own preload's argument to the user's preloads too.
     ours["preload_argv"] = [*argvs, captured["preload_argv"]]

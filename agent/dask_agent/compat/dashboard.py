@@ -1,6 +1,8 @@
 """What the closed dashboard needs of the insides of Dask's HTTP server, and of tornado's."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from distributed import Scheduler
@@ -9,6 +11,8 @@ from distributed.http.utils import get_handlers
 from distributed.utils import format_dashboard_link
 from tornado.routing import Router
 from tornado.web import RedirectHandler
+
+from dask_agent.redact import CLOSED_DASHBOARD
 
 
 def put_in_front(scheduler: Scheduler, make: Callable[[Router], Router]) -> None:
@@ -43,7 +47,8 @@ def listens_at(scheduler: Scheduler) -> tuple[str, int]:
 
 def open_link(host: str, port: int) -> str:
     """The link that Dask would give, by `distributed.dashboard.link`."""
-    try:
-        return str(format_dashboard_link(host, port))
-    except KeyError:  # it names a variable that is not set, of which Dask has warned
-        return f"http://{host}:{port}/status"
+    with suppress(KeyError):  # it names a variable that is not set, of which Dask has warned
+        link = str(format_dashboard_link(host, port))
+        if not re.search(CLOSED_DASHBOARD, link):  # of a `run`, whose command we are in
+            return link
+    return f"http://{host}:{port}/status"

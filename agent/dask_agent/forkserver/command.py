@@ -42,22 +42,7 @@ def main(plan: Plan, process: ProcessId, address: str) -> None:
         config = _take_our_config(plan, environ)
         if plan.rendezvous:
             add_cpus(plan.hosting.cpus)
-            for key, value in _way_in(plan, plan.rendezvous, address).items():
-                dask.config.set({key: value}, config=config)
-                environ.pop(key_variable(key), None)
-            _hand_on(config, plan.rendezvous.command_config, environ)
-            if plan.hosting.hooks_the_client:
-                path = [*plan.script_folders, *sys.path]
-                start = {
-                    "pid": os.getpid(),
-                    "folder": os.getcwd(),
-                    "path": path,
-                    "address": address,
-                }
-                environ[COMMAND_START] = json.dumps(start)
-            if not os.path.exists(environ.get("DASK_ROOT_CONFIG", "/etc/dask")):
-                # For a command that goes on to set a DASK_CONFIG of its own.
-                environ["DASK_ROOT_CONFIG"] = plan.rendezvous.command_config
+            _add_way_in(plan, plan.rendezvous, address, config, environ)
         elif config:
             _hand_on(config, os.path.join(plan.scratch, "command.yaml"), environ)
         if request.command_is_dask:
@@ -93,13 +78,25 @@ def _add_owners_keys(plan: Plan, address: str, command: list[str], environ: dict
     command.append("--no-dashboard")
 
 
-def _way_in(plan: Plan, rendezvous: Rendezvous, address: str) -> dict[str, object]:
+def _add_way_in(
+    plan: Plan, rendezvous: Rendezvous, address: str, config: Tree, environ: dict[str, str]
+) -> None:
     """The config with which a plain `Client()` connects."""
-    config = tls_config(rendezvous.keys) if plan.settings.tls else {}
-    config.pop("distributed.comm.require-encryption", None)  # it may use other clusters too
+    keys = tls_config(rendezvous.keys) if plan.settings.tls else {}
+    keys.pop("distributed.comm.require-encryption", None)  # it may use other clusters too
+    way_in = keys | rendezvous.dashboard_config() | {"scheduler-address": address}
     if plan.hosting.hooks_the_client:
-        config["distributed.client.security-loader"] = "dask_agent.client.waiting.wait_for_cluster"
-    return config | rendezvous.dashboard_config() | {"scheduler-address": address}
+        way_in["distributed.client.security-loader"] = "dask_agent.client.waiting.wait_for_cluster"
+        path = [*plan.script_folders, *sys.path]
+        start = {"pid": os.getpid(), "folder": os.getcwd(), "path": path, "address": address}
+        environ[COMMAND_START] = json.dumps(start)
+    for key, value in way_in.items():
+        dask.config.set({key: value}, config=config)
+        environ.pop(key_variable(key), None)
+    _hand_on(config, rendezvous.command_config, environ)
+    if not os.path.exists(environ.get("DASK_ROOT_CONFIG", "/etc/dask")):
+        # For a command that goes on to set a DASK_CONFIG of its own.
+        environ["DASK_ROOT_CONFIG"] = rendezvous.command_config
 
 
 def _take_our_config(plan: Plan, environ: MutableMapping[str, str]) -> Tree:

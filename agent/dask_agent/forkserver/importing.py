@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
+from dask_agent import variables
 from dask_agent.channel import Channel
 from dask_agent.child import exit_on_error
 from dask_agent.config.files import fast_yaml
@@ -45,8 +46,9 @@ def prepare_to_import(task: TaskId, plan: Plan, fd: int) -> reexec.Job:
         if os.getcwd() not in sys.path:  # for whatever a wrapper may start there
             sys.path.append(os.getcwd())
     rest = partial(_import_and_serve, plan, fd, early, _asked(plan), _unasked(plan), [])
-    if not _suits(plan.environ):
+    if not all(map(is_per_task, variables.changes(os.environ, plan.environ))):
         reexec.re_exec(rest, plan.config, plan.environ, plan.request.role)
+    variables.replace_with(plan.environ)
     reexec.install_config(plan.config)
     return rest
 
@@ -79,16 +81,6 @@ def _unasked(plan: Plan) -> list[str]:
     if not plan.settings.prefork or has_preloads or is_tight or plan.share.found.gpus:
         return []
     return list(plan.libraries)
-
-
-def _suits(environ: dict[str, str]) -> bool:
-    """Whether this interpreter began with what it needs. If so, it takes on the rest."""
-    changed = {name for name, _ in environ.items() ^ os.environ.items()}
-    if not all(map(is_per_task, changed)):
-        return False
-    os.environ.clear()
-    os.environ.update(environ)
-    return True
 
 
 def _import_and_serve(

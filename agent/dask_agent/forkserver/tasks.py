@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
+from dask_agent import variables
 from dask_agent.dask_logs import set_up_dask_logs
 from dask_agent.plan.model import Plan
 from dask_agent.protocol import TaskId
@@ -24,10 +25,7 @@ class ServedTask(NamedTuple):
             os.sched_setaffinity(0, os.sched_getaffinity(self.pid))
         with suppress(OSError):  # which cannot be joined from another session
             os.setpgid(0, os.getpgid(self.pid))
-        before, after = imported_for.environ, self.plan.environ
-        for name in before.keys() - after.keys():
-            os.environ.pop(name, None)
-        os.environ.update(after.items() - before.items())
+        variables.apply(variables.changes(imported_for.environ, self.plan.environ))
         set_up_dask_logs(self.plan)
 
     def close(self) -> None:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from dask_agent import variables
+
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 
@@ -49,7 +51,7 @@ def _traits() -> dict[str, Any]:
 class Inheritance(NamedTuple):
     """Only what has changed, since the worker may belong to another task than that process does."""
 
-    environ: dict[str, str | None]
+    environ: variables.Changes
     traits: dict[str, Any]
     redirected: list[int]  # of descriptors 1 and 2
     path: list[str]
@@ -59,11 +61,7 @@ class Inheritance(NamedTuple):
     def take_on(self, streams: list[int]) -> None:
         """`streams` are copies of the nanny's output and errors."""
         sys.path[:] = self.path
-        for variable, text in self.environ.items():
-            if text is None:
-                os.environ.pop(variable, None)
-            else:
-                os.environ[variable] = text
+        variables.apply(self.environ)
         for number, stream in enumerate(streams, start=1):
             if number in self.redirected:
                 os.dup2(stream, number)
@@ -82,10 +80,8 @@ class Origin:
         self.streams = {fd: os.fstat(fd) for fd in (1, 2)}
 
     def inheritance(self, added: dict[str, str], is_pristine: bool, target: bytes) -> Inheritance:
-        now = os.environ | added
-        changed = {name for name, _ in now.items() ^ self.environ.items()}
         return Inheritance(
-            environ={name: now.get(name) for name in changed},
+            environ=variables.changes(self.environ, os.environ | added),
             traits={name: now for name, now in _traits().items() if now != self.traits.get(name)},
             redirected=[
                 fd for fd, was in self.streams.items() if not os.path.samestat(was, os.fstat(fd))

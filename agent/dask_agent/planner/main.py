@@ -7,6 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, NoReturn
 
+from dask_agent import variables
 from dask_agent.channel import Channel
 from dask_agent.child import exit_on_error
 from dask_agent.dispatcher import dispatch
@@ -61,8 +62,7 @@ def _plan_task(task: TaskId, request: Request, supervisor: str, is_alone: bool) 
     events = BOOT_EVENTS.sender(Channel.connect(supervisor, planner_of(task)).send)
     with exit_on_error(partial(events.refused, task), "dask-agent could not start"):
         forget_ended_run(request.environ)
-        os.environ.clear()
-        os.environ.update(request.environ)
+        variables.replace_with(request.environ)
         with suppress(OSError):  # it has been killed already
             os.sched_setaffinity(0, os.sched_getaffinity(task))
         plan = make_plan(request, task)._replace(supervisor=supervisor)
