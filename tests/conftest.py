@@ -1,3 +1,4 @@
+import compileall
 from importlib.util import find_spec
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Lab, build_driver, need  # noqa: E402
+from harness import ROOT, Lab, build_driver, need  # noqa: E402
 
 # dask-cuda pins its own distributed, so its tests have an environment of their own.
 collect_ignore = [] if find_spec("dask_cuda") else ["platforms/test_dask_cuda.py"]
@@ -15,6 +16,11 @@ _SEEDED = {"database": None, "deadline": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", max_examples=100, derandomize=True, **_SEEDED)
 settings.register_profile("long", max_examples=10_000, **_SEEDED)
 settings.load_profile("quick")
+
+
+def pytest_sessionstart():
+    """Or under PYTHONDONTWRITEBYTECODE, every process of every agent would compile the package."""
+    compileall.compile_dir(ROOT / "agent", quiet=1)
 
 
 @pytest.fixture
