@@ -35,6 +35,8 @@ class Planner:
 
     def __init__(self, supervisor: str, channel: Channel) -> None:
         self.supervisor, self.channel = supervisor, channel
+        # The import waits for the first plan alone, and all of the others wait for the import.
+        self.later_priority = os.getpriority(os.PRIO_PROCESS, 0) + 10
 
     def serve(self) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that they need no reaping
@@ -47,6 +49,7 @@ class Planner:
     def plan(self, task: TaskId, request: dict[str, Any], is_alone: bool) -> None:
         parent = os.getpid()
         if os.fork():
+            os.setpriority(os.PRIO_PROCESS, 0, self.later_priority)
             return
         die_with_parent(parent)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
