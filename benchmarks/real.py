@@ -31,11 +31,11 @@ def pss_mib(processes):
     return total / 2**20
 
 
-def short_job(program):
+def short_job(program, *flags):
     command = ["python", HERE / "short_job.py"]
     if program is STOCK:
         return [*command, "--local"]
-    return ["dask-agent", "run", "--nworkers", 8, "--nthreads", 1, "--", *command]
+    return ["dask-agent", "run", "--nworkers", 8, "--nthreads", 1, *flags, "--", *command]
 
 
 def script(rig, program, options):
@@ -49,6 +49,11 @@ def script(rig, program, options):
     assert process.popen.returncode == 0, process.log
     rig.processes.remove(process)
     return {"launch to exit (s)": seconds, "peak PSS (MiB)": peak}
+
+
+def script_without_tls(rig, program, options):
+    """As a LocalCluster has none."""
+    return {"launch to exit (s)": rig.timed(*short_job(program, "--no-tls"))}
 
 
 def on_a_cold_node(rig, latency_ms, *more_folders):
@@ -115,6 +120,7 @@ def warm(count):
 
 MEASURES = {
     "script": script,
+    "script-no-tls": script_without_tls,
     "cold-1": cold(1),
     "cold-8": cold(8),
     "cold-1-first": cold(1, first=True),

@@ -24,7 +24,7 @@ def mend_tls() -> None:
         With OpenSSL 3.4 and later, Python leaves a failed write in the thread's queue of errors,
         and then raises it for healthy sockets too (python/cpython#148594).
         """
-        if exc_info:
+        if exc_info and ssl.OPENSSL_VERSION_INFO >= (3, 4):
             with suppress(ssl.SSLError):  # whose raising empties the queue
                 ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("no such cipher")
         tornados_close(stream, exc_info)
