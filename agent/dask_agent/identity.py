@@ -13,7 +13,7 @@ def is_alive(identity: str) -> bool | None:
     """None for a process of another host or container, which cannot be seen from here."""
     match identity.split("/"):
         case [space, pid, started] if space == _pid_space() and pid.isdecimal():
-            return _started(int(pid)) == started
+            return bool(started) and _started(int(pid)) == started
     return None
 
 

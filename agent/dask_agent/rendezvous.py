@@ -71,10 +71,15 @@ class Rendezvous(NamedTuple):
 
     def _claim(self, task: int) -> None:
         claim = os.path.join(self.folder, _FIRST_TASK)
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             if not is_alive(os.readlink(claim)):
                 os.unlink(claim)
-        os.symlink(identify(task), claim)
+        try:
+            os.symlink(identify(task), claim)
+        except FileExistsError:
+            raise
+        except OSError:  # a file system that has no links
+            pass
 
     def _remove(self, *names: str) -> None:
         for name in names:

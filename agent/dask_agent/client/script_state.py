@@ -69,10 +69,10 @@ class ScriptState(WorkerPlugin):
             logger.warning("This host has no %s, which is the script's folder", self.folder)
 
 
-def take_state() -> ScriptState | None:
-    """Once, only in the command's own process, and only if it has changed anything."""
+def take_state(address: str | None) -> ScriptState | None:
+    """For the command's own first client of this cluster, if the script has changed anything."""
     start = json.loads(os.environ.get(COMMAND_START, "{}"))
-    if start.get("pid") != os.getpid():
+    if start.get("pid") != os.getpid() or start["address"] != address:
         return None
     try:
         state = ScriptState(start["address"], start["folder"], start["path"])

@@ -10,7 +10,7 @@ from dask_agent.compat.tls import mend_tls
 from dask_agent.rendezvous import Rendezvous
 
 
-def wait_for_cluster(info: object = None) -> None:
+def wait_for_cluster(info: dict[str, str] | None = None) -> None:
     """A `distributed.client.security-loader`, which `Client` calls before any timeout runs.
 
     The supervisor holds the deadline. Outside such a command, this does nothing.
@@ -19,7 +19,7 @@ def wait_for_cluster(info: object = None) -> None:
         rendezvous = Rendezvous(os.path.dirname(path), rank=0, size=1)
         if path == rendezvous.command_config:
             mend_tls()
-            state = take_state()
+            state = take_state(info["address"] if info else None)
             while os.path.exists(rendezvous.starting):
                 time.sleep(0.01)
             if state:
