@@ -5,6 +5,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+import dask.config
 from dask.typing import Key
 from distributed.protocol.serialize import Serialized, serialize_and_split
 from distributed.utils import offload
@@ -67,9 +68,9 @@ async def ask_to_take(
 ) -> tuple[list[Key], list[Key]] | None:
     """See `peer.take_from_draining_worker`."""
     nbytes = sum(sizes.values())
-    # A large array uses the buffer in which it came. Other values may be copied out of theirs.
-    in_place = sum(size for key, size in sizes.items() if size >= _SMALL and _is_array(hooked, key))
-    peak = 2 * nbytes - in_place
+    peak = nbytes + sum(
+        size for key, size in sizes.items() if not _loads_in_place(hooked, key, size)
+    )
     arguments = {"source": hooked.address, "ticket": ticket, "nbytes": nbytes, "peak": peak}
     call = run_call(peer, "take_from_draining_worker", arguments)
     reply = await hooked.worker.rpc(address).run(**call)
@@ -77,7 +78,10 @@ async def ask_to_take(
     return result
 
 
-def _is_array(hooked: HookedWorker, key: Key) -> bool:
+def _loads_in_place(hooked: HookedWorker, key: Key, size: int) -> bool:
+    """A large array uses the buffer in which it came. Other values may be copied out of theirs."""
+    if size < _SMALL or dask.config.get("distributed.comm.compression"):
+        return False
     task, numpy = hooked.worker.state.tasks.get(key), sys.modules.get("numpy")
     return bool(task and numpy and task.type is numpy.ndarray)
 
