@@ -36,7 +36,8 @@ def test_a_link_that_is_killed_costs_nothing(lab, scheduler, client):
 
     value, [link] = client.scatter("kept"), links()
     link.kill()
-    until(lambda: any(one != link and one.net_connections() for one in links()))
+    until(lambda: not link.is_running())  # a zombie has no command line
+    until(lambda: any(one.net_connections() for one in links()))
     lab.worker(scheduler)
     assert lab.call("health", "--pid", agent.pid).returncode == 0
     agent.signal(signal.SIGTERM)

@@ -194,7 +194,10 @@ class Lab:
         return result.stderr
 
     def scheduler(self, *flags, port=0, python=sys.executable, host="127.0.0.1", on=(), env=None):
-        """A stock `dask scheduler`."""
+        """A stock `dask scheduler`. Under TLS it is spared Python's fault with OpenSSL 3.4."""
+        if "tls" in flags:
+            mend = "from dask_agent.compat.tls import mend_tls; mend_tls()"
+            flags = (*flags, "--preload", self.write("mend_tls.py", mend))
         process = self.start(
             *on,
             *(python, "-m", "distributed.cli.dask_scheduler", "--no-dashboard", "--port", port),
