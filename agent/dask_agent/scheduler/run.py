@@ -37,7 +37,7 @@ class Host(SchedulerPlugin):
         else:  # at an address of the user's choosing, the dashboard is then as open as the port
             keys = None if "dashboard_address" in plan.request.flags else ""
         self.own = OwnScheduler(plan, supervisor, keys)
-        self.folder = Path.cwd()  # which follows the script's
+        self.folder = Path.cwd()  # the report's, since we may follow the script to another
         self._summing_up: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
