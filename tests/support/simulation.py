@@ -55,6 +55,7 @@ class Simulation:
         size=1,
         is_dask=False,
         early=False,
+        fallback=None,
         **settings,
     ):
         self.now = 0.0
@@ -85,7 +86,7 @@ class Simulation:
             has_report=False,
         )
         self.boot.planned(TASK, config, [], "")
-        self.boot.imported(None, [])
+        self.boot.imported(fallback, [])
         self.role = self.agent.roles[TASK]
 
     def step(self, events):

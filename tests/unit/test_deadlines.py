@@ -160,3 +160,13 @@ def test_a_message_that_nobody_handles_is_logged():
 def test_jobs_leave_staggered_and_work_for_most_of_their_time(length):
     leads = [lead_time(length, str(job)) for job in range(1000, 1100)]
     assert max(leads) <= min(0.3 * length, 600) and max(leads) > 1.8 * min(leads)
+
+
+@pytest.mark.parametrize("status", [0, 1])
+@pytest.mark.parametrize("is_lost", [True, False])
+def test_dasks_own_exit_status_stands_only_if_its_scheduler_is_there(status, is_lost):
+    agent = Simulation(fallback="guard the command").answer()
+    agent.process.exited(agent.started("command")[-1], exit_with(status))
+    if is_lost:
+        agent.wait(0.5).watch.unreachable("refused")
+    assert agent.wait(5).outcome[0] == (11 if is_lost else status)

@@ -82,14 +82,15 @@ class CommandGuard(Guard):
         if process == self.command:
             self.command = None
             outcome = shell_status(exit["status"]), f"the command {describe_exit(exit['status'])}"
-            if self.is_dask and exit["status"] == 0:  # as it also does when its scheduler is lost
-                Timer(self.context).start(_TO_SEE_A_LOSS, self._judge_exit_0)
+            # A lost scheduler ends Dask's command with 0, or with 1 if a nanny was still starting.
+            if self.is_dask and (exit["status"] == 0 or self.watch.has_joined):
+                Timer(self.context).start(_TO_SEE_A_LOSS, lambda: self._judge(*outcome))
             else:
                 self.end(*outcome)
 
-    def _judge_exit_0(self) -> None:
+    def _judge(self, status: int, cause: str) -> None:
         if self.watch.is_connected:
-            self.end(OK, "Dask's command has ended")
+            self.end(status, cause)
         else:
             self.end(SCHEDULER_LOST, "the scheduler is gone, and whether it meant to is unknown")
 
