@@ -6,6 +6,7 @@ from collections.abc import MutableMapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from dask_agent.exits import BadInput
 from dask_agent.identity import identify, is_alive
 
 _FIRST_TASK = "first-task"
@@ -58,7 +59,6 @@ class Rendezvous(NamedTuple):
         return {}
 
     def open(self, task: int) -> None:
-        """FileExistsError if this is a first task, and another one has the folder."""
         os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
         os.makedirs(self.folder, 0o700, exist_ok=True)
         found = os.stat(self.folder)
@@ -77,7 +77,10 @@ class Rendezvous(NamedTuple):
         try:
             os.symlink(identify(task), claim)
         except FileExistsError:
-            raise
+            raise BadInput(
+                f"another run of this job is using {self.folder}; wait for it to end, "
+                "or give each run its own --rendezvous-directory"
+            ) from None
         except OSError:  # a file system that has no links
             pass
 

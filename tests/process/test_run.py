@@ -170,6 +170,11 @@ def test_what_a_killed_run_left_is_not_believed(lab):
     assert "2 in\n" in first.log and not list((lab.folder / ".dask-agent").iterdir())
 
 
+def test_a_rendezvous_directory_that_is_a_file_is_refused(lab):
+    lab.write(".dask-agent", "")
+    assert "the tasks cannot meet in" in run(lab, "pass", env=task_of_two(0)).exits(2)
+
+
 def test_a_run_that_overlaps_another_of_its_job_is_refused(lab):
     other, first = (run(lab, WAIT, env=task_of_two(rank)) for rank in (1, 0))
     first.logs("ready at")

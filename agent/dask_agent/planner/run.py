@@ -43,11 +43,6 @@ def open_rendezvous(plan: Plan, pid: int) -> Rendezvous:
     rendezvous = Rendezvous(folder, task.rank, task.size)
     try:
         rendezvous.open(pid)
-    except FileExistsError:
-        raise BadInput(
-            f"another run of this job is using {folder}; wait for it to end, "
-            "or give each run its own --rendezvous-directory"
-        ) from None
     except OSError as error:
         raise BadInput(
             f"the tasks cannot meet in {rendezvous.folder}: {error.strerror}; "
