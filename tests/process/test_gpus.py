@@ -9,6 +9,7 @@ import pytest
 from distributed import get_worker
 
 from dask_agent import requires
+from dask_agent.forkserver.libraries import CLIENTS_LIBRARIES
 from harness import LOCAL, on_worker, stays, until, workers
 
 pytestmark = pytest.mark.skipif(bool(find_spec("dask_cuda")), reason="needs dask-cuda to be absent")
@@ -32,6 +33,8 @@ def lines(plan):
         ("2", [3, 4]),
         ("GPU-00000001", [1]),
         ("GPU-00000001-aaaa-4bbb-8ccc-dddddddddddd,GPU-00000000", [1, 0]),
+        ("GPU-00000001aaaa4bbb8cccdddddddddddd", [1]),
+        ("GPU-00000001,1", [1]),
         ("MIG-00000004", [4]),
         ("MIG-GPU-00000002-aaaa-4bbb-8ccc-dddddddddddd/1/0", [3]),
     ],
@@ -186,3 +189,12 @@ def test_gpu_workers_are_pinned_within_our_cpus(lab, scheduler, client, gpus):
     found = client.run(os.sched_getaffinity, 0)
     assert found[workers(client)["w-0"]["address"]] <= {first, 63}
     assert found[workers(client)["w-1"]["address"]] == os.sched_getaffinity(0)
+
+
+@pytest.mark.parametrize(("use", "is_shared"), [("", True), (".cuInit(0)", False)])
+def test_a_library_is_shared_unless_it_starts_cuda(lab, scheduler, client, gpus, use, is_shared):
+    lab.write("zarr.py", f"import ctypes; ctypes.CDLL('libcuda.so.1'){use}")
+    agent = lab.worker(scheduler, env=gpus("gpu", **{CLIENTS_LIBRARIES: "zarr"}))
+    assert on_worker(client, lambda: "zarr" in sys.modules) == is_shared
+    assert ("starts CUDA" in agent.log) != is_shared
+    assert on_worker(client, lambda: __import__("ctypes").CDLL("libcuda.so.1").cuInit(0)) == 0

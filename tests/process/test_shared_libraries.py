@@ -47,7 +47,7 @@ def test_a_fork_is_as_good_as_a_spawn(lab, scheduler, client):
     flags = ["--nthreads", 1, "--env", "OMP_NUM_THREADS=2", "--env", "OPENBLAS_NUM_THREADS=2"]
     forking = lab.worker(scheduler, "--nworkers", 2, *flags, env=env)
     lab.worker(scheduler, "--no-prefork", *flags, env=env)
-    assert "for itself" not in forking.log  # so none starts a thread, connects or loads CUDA
+    assert "for itself" not in forking.log  # so none starts a thread, connects or starts CUDA
     lab.start(sys.executable, lab.write("probe.py", PROBE), scheduler.address, *SHAREABLE).exits(0)
     found = json.loads((lab.folder / "found.json").read_text())
     spawned, one, other = sorted(found, key=lambda worker: worker["was_loaded"])

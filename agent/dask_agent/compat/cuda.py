@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from dask_agent import variables
+from dask_agent.detect.cuda import CUDA_LIBRARY
 from dask_agent.detect.gpus import MASK, Gpu
 from dask_agent.exits import BadInput, GpuUnusable
 from dask_agent.plan.model import WorkerPlan
@@ -54,7 +55,7 @@ def enter_gpu(gpu: Gpu, affinity: tuple[int, ...]) -> None:
     import_module("pynvml").nvmlInit()  # dask-cuda counts on Dask for this, where we may stop it
     _teach_dask_cuda(gpu, affinity)
     try:
-        error = ctypes.CDLL("libcuda.so.1").cuInit(0)
+        error = ctypes.CDLL(CUDA_LIBRARY).cuInit(0)
     except OSError as missing:
         error = missing
     if error:

@@ -131,23 +131,30 @@ def _visible(cards: list[Card], mask: str | None) -> list[tuple[str, Card]]:
     named: dict[str, Card] = {}
     for card in cards:
         if "uuid" in card:
-            named[card["uuid"].lower()] = card
+            named[_plain(card["uuid"])] = card
         for part in card.get("slices", ()):
             for name in (part["uuid"], f"MIG-{card['uuid']}/{part['instance']}/{part['compute']}"):
-                named[name.lower()] = {**card, "slices": [part]}
+                named[_plain(name)] = {**card, "slices": [part]}
     silent = next((card for card in cards if "error" in card), None)
-    visible = []
+    visible: list[tuple[str, Card]] = []
     for entry in map(str.strip, mask.split(",")):
         if index := re.match(r"\+?\d{1,9}", entry):
             matches = cards[int(index[0]) : int(index[0]) + 1]
-        elif entry.lower() in named:
-            matches = [named[entry.lower()]]
+        elif _plain(entry) in named:
+            matches = [named[_plain(entry)]]
         elif entry.startswith(("GPU-", "MIG-")):
-            matches = [card for name, card in named.items() if name.startswith(entry.lower())]
+            matches = [card for name, card in named.items() if name.startswith(_plain(entry))]
             matches = matches or ([silent] if silent else [])  # a lost card cannot give its UUID
         else:
             matches = []
         if len(matches) != 1:
             break
-        visible.append((entry, matches[0]))
+        # A card that is named once by index and once by UUID is no repeat.
+        named_otherwise = (card for other, card in visible if other[0].isalpha() == bool(index))
+        if matches[0] not in named_otherwise:
+            visible.append((entry, matches[0]))
     return visible
+
+
+def _plain(uuid: str) -> str:
+    return uuid.lower().replace("-", "")

@@ -7,7 +7,8 @@ import stat
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
+
+from dask_agent.detect.cuda import is_cuda_started
 
 
 def _descriptors() -> dict[int, str]:
@@ -35,12 +36,12 @@ def harmless_descriptors() -> set[str]:
 
 
 def fork_hazard(harmless: set[str]) -> str | None:
+    if is_cuda_started():  # which then never works in a fork
+        return "starts CUDA"
     if threading.active_count() > 1:
         return "starts a thread"
     for target in set(_descriptors().values()) - harmless:
         return f"keeps {target} open" if target.startswith("/") else "opens a connection"
-    if "/libcuda.so" in Path("/proc/self/maps").read_text(errors="replace"):
-        return "loads CUDA"
     return None
 
 

@@ -14,7 +14,7 @@ from dask_agent import variables
 from dask_agent.channel import Channel
 from dask_agent.child import exit_on_error
 from dask_agent.config.files import fast_yaml
-from dask_agent.detect.gpus import Found
+from dask_agent.detect.gpus import AMD, Found
 from dask_agent.exits import Failure, GpuUnusable
 from dask_agent.forkserver import jobs, reexec
 from dask_agent.forkserver.exiting import exit_child
@@ -28,7 +28,7 @@ from dask_agent.processes import die_with_parent
 from dask_agent.protocol import BOOT_EVENTS, EARLY_COMMAND, TaskId
 from dask_agent.task.sharing import is_per_task
 
-# Known not to touch CUDA. Beside GPUs, any other --pre-import waits until after the fork.
+# Known not to start CUDA. Beside GPUs, any other --pre-import waits until after the fork.
 _CPU_ONLY = ("numpy", "pandas", "pyarrow", "scipy", "sklearn", "dask", "distributed", "zarr")
 _ROOM_FOR_LIBRARIES = 512 << 20  # a worker's limit counts what it shares, used or not
 
@@ -77,8 +77,9 @@ def _unasked(plan: Plan) -> list[str]:
     """The user's libraries, unless a worker might have imported them otherwise, or not at all."""
     has_preloads = plan.options.get("preload") or plan.has_nanny_preloads  # which come first
     is_tight = any(0 < worker.memory_limit < _ROOM_FOR_LIBRARIES for worker in plan.workers)
-    # Beside GPUs, dask.array imports CuPy.
-    if not plan.settings.prefork or has_preloads or is_tight or plan.share.found.gpus:
+    # dask.array imports CuPy, and whether that has started ROCm cannot be told.
+    has_amd = any(gpu.vendor == AMD for gpu in plan.share.found.gpus)
+    if not plan.settings.prefork or has_preloads or is_tight or has_amd:
         return []
     return list(plan.libraries)
 

@@ -1,5 +1,6 @@
 /* libnvidia-ml.so.1, as far as pynvml, Dask and dask-cuda call it. See machine.h. */
 #include "machine.h"
+#include <dlfcn.h>
 
 enum { UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_FOUND = 6, TIMEOUT = 10, XID_EVENT = 8 };
 static int started;
@@ -15,12 +16,14 @@ static int started;
 /* The same for a query of the device `d`, which fails first of all if that is lost. */
 #define QUERY(name, parameters, error, effect) \
     CALL(name, parameters, fault(d) ? fault(d) : (error), effect)
+#define ONLY_SLICES (d->parent ? 0 : INVALID_ARGUMENT)
 
 static int fault(Device *d) {
     return *d->lost_file && !access(d->lost_file, F_OK) ? GPU_IS_LOST : d->error;
 }
 
 int nvmlInitWithFlags(unsigned flags) {
+    dlopen("libcuda.so.1", RTLD_NOW); /* as the real one does, without starting it */
     int error = start("nvmlInit");
     started = !error;
     return error;
@@ -53,13 +56,13 @@ QUERY(DeviceGetCpuAffinity, (Device *d, unsigned words, unsigned long *out),
      d->parent ? INVALID_ARGUMENT : d->cpus ? 0 : NOT_SUPPORTED, out[0] = d->cpus)
 QUERY(DeviceGetMigMode, (Device *d, unsigned *now, unsigned *next),
      d->mig || d->major >= 8 ? 0 : NOT_SUPPORTED, *now = *next = d->mig)
-QUERY(DeviceGetMaxMigDeviceCount, (Device *d, unsigned *out), 0, *out = d->slices + 1)
+QUERY(DeviceGetMaxMigDeviceCount, (Device *d, unsigned *out), 0, *out = d->mig ? d->slices + 1 : 0)
 QUERY(DeviceGetMigDeviceHandleByIndex, (Device *d, unsigned i, Device **out),
      i < d->slices ? 0 : NOT_FOUND, *out = d + 1 + i)
 QUERY(DeviceIsMigDeviceHandle, (Device *d, unsigned *out), 0, *out = d->parent != NULL)
-QUERY(DeviceGetDeviceHandleFromMigDeviceHandle, (Device *d, Device **out), 0, *out = d->parent)
-QUERY(DeviceGetGpuInstanceId, (Device *d, unsigned *out), 0, *out = d - d->parent)
-QUERY(DeviceGetComputeInstanceId, (Device *d, unsigned *out), 0, *out = 0)
+QUERY(DeviceGetDeviceHandleFromMigDeviceHandle, (Device *d, Device **out), ONLY_SLICES, *out = d->parent)
+QUERY(DeviceGetGpuInstanceId, (Device *d, unsigned *out), ONLY_SLICES, *out = d - d->parent)
+QUERY(DeviceGetComputeInstanceId, (Device *d, unsigned *out), ONLY_SLICES, *out = 0)
 QUERY(DeviceGetComputeRunningProcesses_v3, (Device *d, unsigned *count, void *out), 0, *count = 0)
 QUERY(DeviceGetComputeRunningProcesses_v2, (Device *d, unsigned *count, void *out), 0, *count = 0)
 QUERY(DeviceGetComputeRunningProcesses, (Device *d, unsigned *count, void *out), 0, *count = 0)
@@ -90,7 +93,7 @@ static int wait_for_event(EventSet *set, Event *out, unsigned milliseconds) {
 CALL(EventSetCreate, (EventSet **out), 0, *out = calloc(1, sizeof **out))
 CALL(EventSetFree, (EventSet *set), 0, free(set))
 CALL(EventSetWait_v2, (EventSet *set, Event *out, unsigned milliseconds),
-     wait_for_event(set, out, milliseconds), {})
+     set ? wait_for_event(set, out, milliseconds) : INVALID_ARGUMENT, {})
 QUERY(DeviceGetSupportedEventTypes, (Device *d, unsigned long long *out),
       d->parent ? INVALID_ARGUMENT : 0, *out = XID_EVENT)
 QUERY(DeviceRegisterEvents, (Device *d, unsigned long long types, EventSet *set),
