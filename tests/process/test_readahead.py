@@ -67,7 +67,7 @@ time.sleep(600)
 
 def test_a_module_looks_as_it_does_without_us(lab, source):
     source.write_text("def f():\n    'Text.'")
-    code = "import mine, inspect; print(type(mine.__loader__), mine.__cached__, mine.f.__doc__, mine.f.__code__.co_filename, inspect.getsource(mine.f))"
+    code = "import mine, inspect; print(type(mine.__loader__), mine.__spec__.cached, mine.f.__doc__, mine.f.__code__.co_filename, inspect.getsource(mine.f))"
     usual = output(lab, code)
     save(source)
     assert output(lab, code) == usual
@@ -112,7 +112,7 @@ def test_a_loader_that_rewrites_code_still_does(lab, source):
     code = f"""
 from importlib.machinery import SourceFileLoader
 class Rewriting(SourceFileLoader):
-    def source_to_code(self, data, path): return compile('print(4)', path, 'exec')
+    def source_to_code(self, data, path, *_): return compile('print(4)', path, 'exec')
 exec(Rewriting('mine', {str(source)!r}).get_code('mine'))
 """
     assert output(lab, code) == "4"
