@@ -37,6 +37,18 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def fork() -> int:
+    """Python warns of any thread, even PyArrow's idle one, and under `-W error` 3.15 raises.
+
+    Threads that a worker would miss are for `forkserver.hazards` to find.
+    """
+    import warnings
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
 def die_with_parent(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:

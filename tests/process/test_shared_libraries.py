@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from dask_agent.forkserver.libraries import CLIENTS_LIBRARIES, SHAREABLE
-from harness import until
+from harness import on_worker, until
 
 PROBE = """
 import json, os, random, sys
@@ -100,3 +100,13 @@ def test_what_a_task_left_unwritten_is_written_as_its_worker_exits(lab, schedule
     assert b"PK\x05\x06" in (lab.folder / "left.zip").read_bytes()  # which closing it adds
     assert (lab.folder / "remote").exists() and (lab.folder / "lease").exists()
     assert "from atexit" in agent.log and "from C" in agent.log
+
+
+@pytest.mark.parametrize(
+    "site_hook", ["", "import _thread, time; _thread.start_new_thread(time.sleep, (600,))"]
+)
+def test_pythons_warning_of_threads_in_a_fork_is_no_error(lab, scheduler, client, site_hook):
+    lab.write("sitecustomize.py", site_hook)
+    env = {CLIENTS_LIBRARIES: "pyarrow", "PYTHONWARNINGS": "error:This process"}
+    lab.worker(scheduler, env=env)
+    assert on_worker(client, lambda: "pyarrow" in sys.modules)

@@ -11,7 +11,7 @@ from dask_agent.config.files import import_dask
 from dask_agent.dispatcher import dispatch
 from dask_agent.plan.model import Plan
 from dask_agent.plan.packing import unpack_plan
-from dask_agent.processes import die_with_parent
+from dask_agent.processes import die_with_parent, fork
 from dask_agent.protocol import BOOT_EVENTS, BOOT_ORDERS, PLANNER, TaskId
 from dask_agent.rendezvous import forget_ended_run
 
@@ -45,7 +45,7 @@ class Boot:
 
     def start_planner(self, supervisor: str) -> None:
         parent = os.getpid()
-        if not os.fork():
+        if not fork():
             die_with_parent(parent)
             self.channel.sock.close()
             _become_planner(supervisor)

@@ -24,7 +24,7 @@ from dask_agent.forkserver.libraries import SHAREABLE
 from dask_agent.forkserver.server import ForkServer
 from dask_agent.forkserver.warm import warm_up
 from dask_agent.plan.model import Plan
-from dask_agent.processes import die_with_parent
+from dask_agent.processes import die_with_parent, fork
 from dask_agent.protocol import BOOT_EVENTS, EARLY_COMMAND, TaskId
 from dask_agent.task.sharing import is_per_task
 
@@ -58,7 +58,7 @@ def _start_command(plan: Plan, fd: int) -> int:
     assert plan.rendezvous
     Path(plan.rendezvous.starting).touch()
     hosting, parent = plan.hosting, os.getpid()
-    if not (pid := os.fork()):
+    if not (pid := fork()):
         die_with_parent(parent)
         os.close(fd)
         address = f"{hosting.protocol}://{hosting.host}:{hosting.reserved_port}"

@@ -125,7 +125,7 @@ class ForkServer:
         if sys.stdout:
             sys.stdout.flush()
         try:
-            child.pid = os.fork()
+            child.pid = processes.fork()
         except OSError as error:
             if not self._cannot_fork:
                 self.events.noticed(

@@ -16,7 +16,7 @@ from dask_agent.plan.packing import pack_plan
 from dask_agent.plan.report import summary
 from dask_agent.planner.gather import make_plan
 from dask_agent.planner.prepare import prepare
-from dask_agent.processes import die_with_parent
+from dask_agent.processes import die_with_parent, fork
 from dask_agent.protocol import (
     BOOT_EVENTS,
     PLANNER_ORDERS,
@@ -48,7 +48,7 @@ class Planner:
 
     def plan(self, task: TaskId, request: dict[str, Any], is_alone: bool) -> None:
         parent = os.getpid()
-        if os.fork():
+        if fork():
             os.setpriority(os.PRIO_PROCESS, 0, self.later_priority)
             return
         die_with_parent(parent)

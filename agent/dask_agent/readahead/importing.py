@@ -45,7 +45,7 @@ class Importer:
             return
         try:
             is_helper = os.fork() == 0
-        except OSError:
+        except (OSError, DeprecationWarning):  # see `processes.fork`, which is slow to import here
             is_helper = False
         if is_helper:
             try:

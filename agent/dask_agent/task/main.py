@@ -5,7 +5,7 @@ import select
 from _socket import socketpair  # `socket` takes 3 ms longer
 
 from dask_agent import readahead
-from dask_agent.processes import children_of
+from dask_agent.processes import children_of, fork
 from dask_agent.task import sharing
 
 
@@ -25,7 +25,7 @@ def run_supervised(args: list[str]) -> tuple[int, str]:
 
     task = os.getpid()
     ours, theirs = (end.detach() for end in socketpair())
-    if not os.fork():
+    if not fork():
         os.close(ours)
         _become_supervisor(args, task, theirs, further_tasks)
     os.close(theirs)
