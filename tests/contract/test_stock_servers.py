@@ -180,16 +180,19 @@ async def test_a_peer_takes_small_and_large_values(scheduler, hooked, client):
         assert peer.address in (await hooked.scheduler.who_has(["small"]))["small"]
 
 
-@cluster
-async def test_a_scheduler_introduces_itself_as_far_as_it_is_allowed(scheduler, hooked, client):
-    for blocked in ([], ["versions"], ["versions", "identity"]):
-        scheduler.blocked_handlers = blocked
-        connection = await comm.open_comm(scheduler.address, {})
-        await comm.shake_hands(connection)
-        packages, identity = await comm.introduce(connection)
-        await connection.close()
+@pytest.mark.parametrize("blocked", [[], ["versions"], ["versions", "identity"]])
+def test_a_scheduler_introduces_itself_as_far_as_it_is_allowed(tmp_path, blocked):
+    async def main():
+        options = {"blocked_handlers": blocked, "local_directory": tmp_path, **LOOPBACK}
+        async with Scheduler(dashboard=False, **options) as scheduler:
+            connection = await comm.open_comm(scheduler.address, {})
+            await comm.shake_hands(connection)
+            packages, identity = await comm.introduce(connection)
+            await connection.close()
         assert ("distributed" in packages) == (not blocked)
         assert identity.get("id") == (None if "identity" in blocked else scheduler.id)
+
+    asyncio.run(main())
 
 
 @cluster

@@ -149,6 +149,7 @@ def test_a_healthy_agent_asks_the_scheduler_nothing(lab, scheduler, client):
                 dask_scheduler.handlers[op] = lambda op=op, call=handler, **kw: (
                     asked.append(op) or call(**kw)
                 )
+        getattr(dask_scheduler, "_get_handler_cache", {}).clear()
 
     client.run_on_scheduler(watch)
     stays(lambda: not client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.asked), 6)

@@ -77,6 +77,7 @@ def last_heartbeat(scheduler: Any, address: str) -> Heartbeat:
 
 
 def on_heartbeat(scheduler: Any, note: Callable[[Heartbeat], None]) -> None:
+    """Call it before any worker has joined, since Dask keeps a handler from its first use."""
     dasks_handler = scheduler.handlers["heartbeat_worker"]
 
     @wraps(dasks_handler)
