@@ -2,7 +2,6 @@
 
 Run it alone, from an environment that has xarray, pandas, pyarrow and bokeh, and dask-agent not as
 an editable install. The cold rows need root, gcc and libfuse 3; the task rows need Open MPI.
-The GPU rows run only when named, and need a card, CuPy and dask-cuda.
 """
 
 import argparse
@@ -119,20 +118,6 @@ def warm(count):
     return measure
 
 
-def gpu_script(rig, program, options):
-    command = ["python", HERE / "gpu_job.py"]
-    command = [*command, "--local"] if program is STOCK else ["dask-agent", "run", "--", *command]
-    return {"launch to exit (s)": rig.timed(*command)}
-
-
-def gpu_worker(rig, program, options):
-    """One card's."""
-    program = ["dask", "cuda", "worker"] if program is STOCK else program
-    with rig.workers(program, env={"CUDA_VISIBLE_DEVICES": "0"}) as process:
-        return {"joined (s)": process.joined}
-
-
-ON_A_GPU = {"gpu-script": gpu_script, "gpu-worker": gpu_worker}
 MEASURES = {
     "script": script,
     "script-no-tls": script_without_tls,
@@ -149,8 +134,7 @@ MEASURES = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    known = MEASURES | ON_A_GPU
-    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(known))
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=", ".join(MEASURES))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--latency", type=float, default=1.0, help="ms a request, on a cold node")
     parser.add_argument("--tasks", type=int, default=8, help="how many mpirun starts")
@@ -160,7 +144,7 @@ def main():
     row(*["---"] * 4)
     for name in options.measures or MEASURES:
         with new_rig() as rig:
-            contestants = (partial(known[name], rig, one, options) for one in (STOCK, OURS))
+            contestants = (partial(MEASURES[name], rig, one, options) for one in (STOCK, OURS))
             theirs, ours = medians(options.rounds, *contestants)
         for figure in ours:
             pair = (theirs[figure], ours[figure])

@@ -1,6 +1,5 @@
 import compileall
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from distributed.security import Security
@@ -12,8 +11,6 @@ from harness import ROOT, Lab, build_driver, need  # noqa: E402
 
 # dask-cuda pins its own distributed, so its tests have an environment of their own.
 collect_ignore = [] if find_spec("dask_cuda") else ["platforms/test_dask_cuda.py"]
-if not (find_spec("cupy") and Path("/dev/nvidiactl").exists()):
-    collect_ignore.append("platforms/test_real_gpu.py")
 
 _SEEDED = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, derandomize=True, **_SEEDED)
