@@ -71,8 +71,8 @@ def _tidy(value: str) -> str:
 
 
 def _decode(text: str) -> bytes:
-    text = text.rstrip("=")
-    return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+    text = text.rstrip("=").replace("-", "+").replace("_", "/")  # either alphabet
+    return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
 
 
 def _damaged(variable: str, value: str) -> BadInput:
