@@ -1,6 +1,6 @@
 # From the repository's root, on any base with or without Dask, CUDA or RAPIDS:
-#   docker build -f containers/Dockerfile --build-arg BASE_IMAGE=python:3.15-slim -t dask-agent .
-ARG BASE_IMAGE=python:3.15-slim
+#   docker build -f containers/Dockerfile --build-arg BASE_IMAGE=python:3.14-slim -t dask-agent .
+ARG BASE_IMAGE=python:3.14-slim
 FROM ${BASE_IMAGE}
 
 # Both apply to a base that has no Dask. EXTRAS=cuda adds dask-cuda. PACKAGES serve the dashboard,

@@ -11,11 +11,11 @@ export PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 is_recent() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; }
 
 make_environment() {
-    for candidate in "$python" python3.15 python3.14 python3.13 python3.12 python3.11 python3.10; do
+    for candidate in "$python" python3.14 python3.15 python3.13 python3.12 python3.11 python3.10; do
         if is_recent "$candidate" && "$candidate" -m venv --clear "$1"; then return; fi
     done
     if command -v conda >/dev/null; then
-        conda create --yes --prefix "$1" python=3.15 pip
+        conda create --yes --prefix "$1" python=3.14 pip
     else
         apt-get update && apt-get install --yes --no-install-recommends python3-venv
         rm -rf /var/lib/apt/lists/*
