@@ -192,7 +192,7 @@ def test_a_scheduler_introduces_itself_as_far_as_it_is_allowed(tmp_path, blocked
         assert ("distributed" in packages) == (not blocked)
         assert identity.get("id") == (None if "identity" in blocked else scheduler.id)
 
-    asyncio.run(main())
+    asyncio.run(asyncio.wait_for(main(), 60))
 
 
 @cluster
